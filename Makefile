@@ -1,0 +1,36 @@
+PYTHON ?= python3
+
+# One environment for the demo, which needs no PyTorch, and one for everything else.
+DEMO := .venv-demo
+DEV := .venv
+
+.PHONY: demo test lint bench
+
+demo: $(DEMO)/installed
+	$(DEMO)/bin/python examples/digits.py
+
+test: lint
+	$(DEV)/bin/python -m pytest -q -n auto --dist loadgroup
+
+lint: $(DEV)/installed
+	$(DEV)/bin/ruff check
+	$(DEV)/bin/ruff format --check
+	$(DEV)/bin/mypy
+	$(DEV)/bin/lint-imports
+
+bench: $(DEV)/peers-installed
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(DEV)/bin/python -m benchmarks $(ARGS)
+
+$(DEMO)/installed: requirements/demo.txt pyproject.toml
+	$(PYTHON) -m venv $(DEMO)
+	$(DEMO)/bin/pip install -q -r requirements/demo.txt -e .
+	touch $@
+
+$(DEV)/installed: requirements/demo.txt requirements/test.txt pyproject.toml
+	$(PYTHON) -m venv $(DEV)
+	$(DEV)/bin/pip install -q -r requirements/test.txt -e .
+	touch $@
+
+$(DEV)/peers-installed: $(DEV)/installed requirements/bench.txt
+	$(DEV)/bin/pip install -q -r requirements/bench.txt
+	touch $@

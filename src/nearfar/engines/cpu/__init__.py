@@ -1,0 +1,1 @@
+"""The CPU engine: SIMD kernels that Numba compiles for the host."""

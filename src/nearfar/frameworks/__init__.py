@@ -1,0 +1,1 @@
+"""The array libraries: buffers in and out of the engines, and automatic derivatives."""

@@ -1,0 +1,61 @@
+"""NumPy arrays, and whatever converts to them."""
+
+import importlib
+from functools import cache
+from typing import Any, cast
+
+import numpy as np
+
+from nearfar.engines.choice import chosen
+from nearfar.engines.job import Array, Job, Pattern
+
+NAME = "NumPy"
+
+
+def adopt(value: Any, name: str) -> Array:
+    if type(value) is not np.ndarray:
+        if isinstance(value, np.ma.MaskedArray):
+            raise TypeError(f"{name} must be a plain array, got a masked one: fill or drop its masked entries")
+        try:
+            array = np.asarray(value)
+        except ValueError as error:
+            raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from error
+        if array.dtype == object and array.ndim == 0:
+            raise TypeError(f"{name} must be a dense array of numbers, got {type(value).__name__}")
+        value = array
+    return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder())
+
+
+def type_name(dtype: Any) -> str:
+    return str(np.dtype(dtype).name)
+
+
+def widest_float(x: Array) -> str:
+    return "float64"
+
+
+@cache
+def pattern_module(engine: str | None, pattern: str) -> Pattern:
+    if engine == "gpu":
+        raise ValueError("the gpu engine needs CUDA tensors, got NumPy arrays")
+    return cast(Pattern, importlib.import_module(f"nearfar.engines.{engine or 'cpu'}.{pattern}"))
+
+
+def run(job: Job, x: Array, y: Array | None) -> Array:
+    return pattern_module(chosen.get(), job.pattern).forward(job, x, y, False)[0]
+
+
+def astype(x: Array, type_name: str) -> Array:
+    return x.astype(type_name, copy=False)
+
+
+def permute(x: Array, order: tuple[int, ...]) -> Array:
+    return x.transpose(order)
+
+
+def contiguous(x: Array) -> Array:
+    return np.asarray(x, order="C")
+
+
+def real_pairs(x: Array) -> Array:
+    return x[..., None].view(x.real.dtype)

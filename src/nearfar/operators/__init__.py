@@ -1,0 +1,1 @@
+"""The public functions: their arguments, shapes and result types."""

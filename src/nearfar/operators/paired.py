@@ -1,0 +1,73 @@
+"""Operators on matched vectors."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from nearfar.engines.job import Array
+from nearfar.frameworks.dispatch import adopt, framework_of
+from nearfar.metrics.catalogue import Measure
+from nearfar.operators.measures import named_measure, norm_measure
+from nearfar.operators.plans import normalized_axes, plan_paired
+from nearfar.operators.result_types import is_complex, resolve_types
+
+Axis: TypeAlias = int | Sequence[int] | None
+
+_COSINE_SIMILARITY = named_measure("cosine_similarity", {})
+
+
+def apply_paired(measure: Measure, x: Any, y: Any, axis: Axis, keepdims: bool, dtype: Any) -> Array:
+    framework, x, y = adopt(x, y)
+    axis = tuple(axis) if isinstance(axis, list) else axis
+    widest = framework.widest_float(x)
+    plan = plan_paired(framework, measure, x.shape, y.shape, x.dtype, y.dtype, axis, keepdims, dtype, widest)
+    return plan.run(framework, x, y)
+
+
+def paired(
+    x: Any,
+    y: Any,
+    metric: str | None = None,
+    *,
+    axis: Axis = -1,
+    keepdims: bool = False,
+    dtype: Any = None,
+    **params: Any,
+) -> Array:
+    """The distance or similarity of each vector in `x` and its match in `y`.
+
+    The vectors lie along `axis`, where the lengths must match; the other axes broadcast.
+    `metric` defaults to Euclidean, or to Minkowski when `p` is given.
+    """
+    return apply_paired(named_measure(metric, params), x, y, axis, keepdims, dtype)
+
+
+def cosine_similarity(x: Any, y: Any, axis: Axis = -1, *, keepdims: bool = False, dtype: Any = None) -> Array:
+    """The cosine of the angle between matched vectors, in [-1, 1]; 0 if either is the zero vector."""
+    return apply_paired(_COSINE_SIMILARITY, x, y, axis, keepdims, dtype)
+
+
+def vector_norm(x: Any, p: float = 2, axis: Axis = None, *, keepdims: bool = False, dtype: Any = None) -> Array:
+    """The p-norm over one axis, several, or by default all.
+
+    `p` is any real number or infinity; 0 counts the non-zeros. Complex input gives a real result.
+    """
+    measure = norm_measure(p)
+    framework = framework_of(x)
+    x = framework.adopt(x, "x")
+    axis = tuple(axis) if isinstance(axis, list) else axis
+    if is_complex(framework, x.dtype):
+        return _complex_norm(x, p, axis, keepdims, dtype)
+    widest = framework.widest_float(x)
+    plan = plan_paired(framework, measure, x.shape, None, x.dtype, None, axis, keepdims, dtype, widest)
+    return plan.run(framework, x, None)
+
+
+def _complex_norm(x: Array, p: float, axis: Axis, keepdims: bool, dtype: Any) -> Array:
+    framework = framework_of(x)
+    axes = normalized_axes(axis, x.ndim)
+    parts = framework.real_pairs(x)
+    if p == 2:
+        out = vector_norm(parts, 2, (*axes, x.ndim), keepdims=keepdims, dtype=dtype)
+        return out.reshape(out.shape[:-1]) if keepdims else out
+    widened = dtype if resolve_types(framework, parts.dtype, None, dtype, "float64").result == "float64" else None
+    return vector_norm(vector_norm(parts, 2, -1, dtype=widened), p, axes, keepdims=keepdims, dtype=dtype)

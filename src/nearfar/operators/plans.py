@@ -1,0 +1,156 @@
+"""Turns shapes and types into a checked job, with the rearrangement that a broadcast needs.
+
+Planning reads no data, so a repeated call finds its plan in a cache.
+"""
+
+import math
+import operator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from nearfar.engines.job import Array, Job, Shape
+from nearfar.frameworks.dispatch import Framework
+from nearfar.metrics.catalogue import Measure
+from nearfar.operators.result_types import Types, resolve_types
+
+remembered = lru_cache(maxsize=1024, typed=True)
+
+
+@dataclass(frozen=True)
+class Rearrangement:
+    """A reshape, a permutation of the axes, and another reshape."""
+
+    split: Shape
+    order: tuple[int, ...]
+    joined: Shape
+
+    def apply(self, framework: Framework, x: Array) -> Array:
+        return framework.permute(x.reshape(self.split), self.order).reshape(self.joined)
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    job: Job
+    result_type: str
+    # For x, y and the result, where a broadcast is folded into the rows of an all-pairs job.
+    folding: tuple[Rearrangement, Rearrangement, Rearrangement] | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.folding[2].joined if self.folding else self.job.out_shape
+
+    def run(self, framework: Framework, x: Array, y: Array | None) -> Array:
+        job = self.job
+        if self.folding is None:
+            out = framework.run(job, x, y)
+        else:
+            for_x, for_y, for_out = self.folding
+            out = framework.run(job, for_x.apply(framework, x), for_y.apply(framework, y))
+            out = framework.contiguous(for_out.apply(framework, out))
+        return out if self.result_type == job.working_type else framework.astype(out, self.result_type)
+
+
+def _plan(pattern: Any, measure: Measure, types: Types, x: Shape, y: Shape | None, out: Shape, **details: Any) -> Plan:
+    job = Job(pattern, measure.metric, measure.params, x, y, types.x, types.y, types.working, out, **details)
+    return Plan(job, types.result)
+
+
+def normalized_axes(axis: Any, rank: int) -> tuple[int, ...]:
+    """`axis` (None, an integer or a tuple of them) as ascending axes from 0."""
+    if axis is None:
+        return tuple(range(rank))
+    try:
+        given = [operator.index(one) for one in (axis if isinstance(axis, tuple) else (axis,))]
+    except TypeError:
+        raise TypeError(f"axis must be an integer, a tuple of integers or None, got {axis!r}") from None
+    if any(not -rank <= one < rank for one in given):
+        raise ValueError(f"axis {axis} is out of range for input with {rank} axes")
+    axes = tuple(sorted({one % rank for one in given}))
+    if len(axes) < len(given):
+        raise ValueError(f"axis must name each axis once, got {axis}")
+    return axes
+
+
+def _aligned(x: Shape, y: Shape) -> tuple[Shape, Shape]:
+    return (1,) * (len(y) - len(x)) + x, (1,) * (len(x) - len(y)) + y
+
+
+def _broadcast(x: Shape, y: Shape, given: tuple[Shape, Shape]) -> Shape:
+    if any(a != b and a != 1 and b != 1 for a, b in zip(x, y, strict=True)):
+        raise ValueError(f"x and y must have shapes that broadcast, got {given[0]} and {given[1]}")
+    return tuple(b if a == 1 else a for a, b in zip(x, y, strict=True))
+
+
+def _folded(measure: Measure, types: Types, x: Shape, y: Shape, axes: tuple[int, ...], out: Shape) -> Plan:
+    """Any broadcast as all pairs: an axis is a batch axis, or adds rows to x alone or to y alone."""
+    kept = [axis for axis in range(len(x)) if axis not in axes]
+    batch = [axis for axis in kept if x[axis] == y[axis]]
+    x_rows = [axis for axis in kept if x[axis] != y[axis] and y[axis] == 1]
+    y_rows = [axis for axis in kept if x[axis] != y[axis] and y[axis] != 1]
+    lengths = ([x[a] for a in batch], [x[a] for a in x_rows], [y[a] for a in y_rows], [x[a] for a in axes])
+    count, n, m, d = (math.prod(group) for group in lengths)
+    order = (*batch, *x_rows, *y_rows)
+    for_x = Rearrangement(x, (*order, *axes), (count, n, d))
+    for_y = Rearrangement(y, (*order, *axes), (count, m, d))
+    for_out = Rearrangement((*lengths[0], *lengths[1], *lengths[2]), tuple(order.index(a) for a in kept), out)
+    plan = _plan("all_pairs", measure, types, for_x.joined, for_y.joined, (count, n, m))
+    return Plan(plan.job, plan.result_type, (for_x, for_y, for_out))
+
+
+@remembered
+def plan_paired(
+    framework: Framework,
+    measure: Measure,
+    x_shape: Shape,
+    y_shape: Shape | None,
+    x_dtype: Any,
+    y_dtype: Any,
+    axis: Any,
+    keepdims: bool,
+    dtype: Any,
+    widest: str,
+) -> Plan:
+    types = resolve_types(framework, x_dtype, y_dtype, dtype, widest)
+    x_shape, y_shape = tuple(x_shape), None if y_shape is None else tuple(y_shape)
+    x, y = _aligned(x_shape, x_shape if y_shape is None else y_shape)
+    axes = normalized_axes(axis, len(x))
+    if any(x[one] != y[one] for one in axes):
+        raise ValueError(f"x and y must have the same length on axis {axis}, got shapes {x_shape} and {y_shape}")
+    whole = _broadcast(x, y, (x_shape, y_shape or ()))
+    out = tuple(1 if one in axes else size for one, size in enumerate(whole) if keepdims or one not in axes)
+    if whole not in (x, y):
+        return _folded(measure, types, x, y, axes, out)
+    return _plan("paired", measure, types, x_shape, y_shape, out, axes=axes)
+
+
+@remembered
+def plan_all_pairs(
+    framework: Framework,
+    measure: Measure,
+    x_shape: Shape,
+    y_shape: Shape | None,
+    x_dtype: Any,
+    y_dtype: Any,
+    condensed: bool,
+    dtype: Any,
+    widest: str,
+) -> Plan:
+    types = resolve_types(framework, x_dtype, y_dtype, dtype, widest)
+    for name, shape in (("x", x_shape), ("y", y_shape)):
+        if shape is not None and len(shape) < 2:
+            raise ValueError(f"{name} must have shape (..., rows, features), got {tuple(shape)}")
+    x_shape = tuple(x_shape)
+    batch, n, d = x_shape[:-2], x_shape[-2], x_shape[-1]
+    if y_shape is None:
+        out = (*batch, n * (n - 1) // 2) if condensed else (*batch, n, n)
+        return _plan("all_pairs", measure, types, x_shape, None, out, condensed=condensed)
+    y_shape = tuple(y_shape)
+    m = y_shape[-2]
+    if y_shape[-1] != d:
+        raise ValueError(f"x and y must have the same number of features, got shapes {x_shape} and {y_shape}")
+    if y_shape[:-2] == batch:
+        return _plan("all_pairs", measure, types, x_shape, y_shape, (*batch, n, m))
+    x_batch, y_batch = _aligned(batch, y_shape[:-2])
+    out = (*_broadcast(x_batch, y_batch, (x_shape, y_shape)), n, m)
+    return _folded(measure, types, (*x_batch, n, 1, d), (*y_batch, 1, m, d), (len(out),), out)

@@ -1,0 +1,47 @@
+"""The type that a call computes in, and the type that it returns."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+from nearfar.frameworks.dispatch import Framework
+
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+_FIT_FLOAT32 = ("bool", "int8", "uint8", "int16", "uint16", "float16", "bfloat16", "float32")
+_NEED_FLOAT64 = ("int32", "uint32", "int64", "uint64", "float64")
+
+
+class Types(NamedTuple):
+    x: str
+    y: str | None
+    working: str
+    result: str
+
+
+def _input_type(framework: Framework, dtype: Any, name: str) -> str:
+    type_name = framework.type_name(dtype)
+    if type_name not in _FIT_FLOAT32 + _NEED_FLOAT64:
+        raise TypeError(f"{name} must hold real numbers of at most 64 bits, got dtype {type_name}")
+    return type_name
+
+
+def _requested_type(framework: Framework, dtype: Any) -> str:
+    try:
+        type_name = framework.type_name(dtype)
+    except TypeError:
+        type_name = repr(dtype)
+    if type_name not in _FLOATS:
+        raise TypeError(f"dtype must be a real floating type of {framework.NAME}, got {type_name}")
+    return type_name
+
+
+def resolve_types(framework: Framework, x_dtype: Any, y_dtype: Any, dtype: Any, widest: str) -> Types:
+    x_type = _input_type(framework, x_dtype, "x")
+    y_type = None if y_dtype is None else _input_type(framework, y_dtype, "y")
+    natural = widest if x_type in _NEED_FLOAT64 or y_type in _NEED_FLOAT64 else "float32"
+    result = natural if dtype is None else _requested_type(framework, dtype)
+    return Types(x_type, y_type, "float64" if result == "float64" else natural, result)
+
+
+@cache
+def is_complex(framework: Framework, dtype: Any) -> bool:
+    return framework.type_name(dtype).startswith("complex")
