@@ -1,0 +1,61 @@
+"""The array operations that the engine is written in, and the library that has them for an array."""
+
+import importlib
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any, Protocol, cast
+
+from nearfar.engines.job import Array, Shape
+from nearfar.metrics.binding import Ops
+
+
+class Arrays(Ops, Protocol):
+    """The module `<library>_arrays`. Arrays themselves provide operators, `shape` and `reshape`.
+
+    Where the library differentiates, the derivatives of `sqrt` and `power` are 0 at 0.
+    """
+
+    def tile_size(self, like: Array) -> int:
+        """The most elements in a temporary array on this array's device."""
+
+    def quiet(self) -> AbstractContextManager[Any]:
+        """A block in which overflow and NaN cause no warning."""
+
+    def cast(self, values: Array, type_name: str) -> Array: ...
+
+    def detach(self, values: Array) -> Array:
+        """The values as constants to the library's automatic derivatives."""
+
+    def full(self, like: Array, shape: Shape, fill: float) -> Array: ...
+
+    def arange(self, like: Array, count: int) -> Array: ...
+
+    def permute(self, values: Array, order: tuple[int, ...]) -> Array: ...
+
+    def broadcast(self, values: Array, shape: Shape) -> Array: ...
+
+    def contiguous(self, values: Array) -> Array: ...
+
+    def narrow(self, values: Array, axis: int, start: int, length: int) -> Array: ...
+
+    def concatenate(self, parts: list[Array], axis: int) -> Array: ...
+
+    def take(self, values: Array, indices: Array) -> Array:
+        """The entries of the last axis at a vector of indices."""
+
+    def sum(self, values: Array, axis: int) -> Array:
+        """In any order. Like `largest` and `smallest`, it leaves the axis with length 1."""
+
+    def largest(self, values: Array, axis: int) -> Array: ...
+
+    def smallest(self, values: Array, axis: int) -> Array: ...
+
+
+_LIBRARIES = ("numpy", "torch")
+
+
+@cache
+def arrays_for(kind: type) -> Arrays:
+    packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
+    library = next(package for package in packages if package in _LIBRARIES)
+    return cast(Arrays, importlib.import_module(f"nearfar.engines.portable.{library}_arrays"))
