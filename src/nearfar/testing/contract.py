@@ -1,0 +1,88 @@
+"""The contract's accuracy, as assertions. Its figures are stated here afresh, so that no engine can move them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nearfar.testing.dtypes import LIMITS, Floats
+
+VALUE_TOLERANCE = {"float32": 1e-5, "float64": 1e-12}
+GRADIENT_TOLERANCE = {"float32": 1e-4, "float64": 1e-10}
+
+
+def _overflowed(exact: Floats, dtype: str) -> Floats:
+    limits = LIMITS[dtype]
+    return np.where(np.abs(exact) / (1 + limits.rounding / 2) > limits.most, np.copysign(np.inf, exact), exact)
+
+
+def _underflow(exact: Floats, working: str, dtype: str) -> Floats:
+    """Subnormals of the working type may be flushed; those of a narrower type are rounded."""
+    flushed = np.where((exact != 0) & (np.abs(exact) < LIMITS[working].least), LIMITS[working].least, 0.0)
+    return flushed + np.where(exact != 0, LIMITS[dtype].least * LIMITS[dtype].rounding, 0.0)
+
+
+def _first(is_wrong: Floats) -> tuple[int, ...]:
+    return tuple(int(index) for index in np.argwhere(is_wrong)[0])
+
+
+@dataclass(frozen=True)
+class ExpectedValues:
+    exact: Floats
+    error_scale: Floats
+
+    @np.errstate(all="ignore")
+    def check(self, actual: Floats, working: str, dtype: str | None = None) -> None:
+        """Assert that a result computed in `working` and returned as `dtype` meets the contract."""
+        assert actual.shape == self.exact.shape, f"result has shape {actual.shape}, expected {self.exact.shape}"
+        dtype = dtype or working
+        exact = _overflowed(self.exact, dtype)
+        allowed = VALUE_TOLERANCE[working] * self.error_scale + _underflow(exact, working, dtype)
+        if dtype != working:
+            allowed = allowed + LIMITS[dtype].rounding * np.abs(exact)
+        is_close = np.isfinite(exact) & (np.abs(actual - exact) <= allowed)
+        is_wrong = ~(is_close | (actual == exact) | (np.isnan(actual) & np.isnan(exact)))
+        if is_wrong.any():
+            at = _first(is_wrong)
+            raise AssertionError(
+                f"{is_wrong.sum()} of {is_wrong.size} values break the contract; at {at} got {actual[at]!r}, "
+                f"expected {exact[at]!r} within {allowed[at]:.3g}"
+            )
+
+
+@dataclass(frozen=True)
+class ExpectedGradient:
+    """One input's gradient. All three arrays have that input's shape."""
+
+    exact: Floats
+    error_scale: Floats  # the summed sizes of the terms of the element's row
+    row: Floats  # a whole number that the elements of one row share
+
+    def _row_sums(self, values: Floats) -> Floats:
+        return np.bincount(self.row.ravel(), values.ravel())[self.row]
+
+    @np.errstate(all="ignore")
+    def check(self, actual: Floats, working: str, dtype: str | None = None) -> None:
+        """Assert that each row meets the contract, or is not finite where the direct formula's is not."""
+        assert actual.shape == self.exact.shape, f"gradient has shape {actual.shape}, expected {self.exact.shape}"
+        dtype = dtype or working
+        exact = _overflowed(self.exact, dtype)
+        rounding = LIMITS[dtype].rounding * np.abs(exact) + _underflow(exact, working, dtype)
+        allowed = GRADIENT_TOLERANCE[working] * self.error_scale
+        excess = np.maximum(np.abs(actual - exact) - rounding, 0.0)
+        share = np.sqrt(self._row_sums(np.where(excess == 0, 0.0, excess / allowed) ** 2))
+        is_spoilt = self._row_sums(~np.isfinite(exact)) > 0
+        is_wrong = np.where(is_spoilt, self._row_sums(~np.isfinite(actual)) == 0, ~(share <= 1))
+        if is_wrong.any():
+            at = _first(is_wrong)
+            row = self.row == self.row[at]
+            raise AssertionError(
+                f"{len(np.unique(self.row[is_wrong]))} gradient rows break the contract; the one at {at} is off by "
+                f"{share[at]:.3g} times its allowance: got {actual[row][:8]}, expected {exact[row][:8]}"
+            )
+
+
+@dataclass(frozen=True)
+class Expected:
+    values: ExpectedValues
+    upstream: Floats  # the gradient of the result that `gradients` follow from
+    gradients: tuple[ExpectedGradient, ...]

@@ -1,0 +1,75 @@
+"""Values and first derivatives take memory in proportion to inputs plus outputs."""
+
+import itertools
+import tracemalloc
+
+import pytest
+import torch
+
+from nearfar.testing import OPERATORS
+from nearfar.testing.records import sample
+
+MIB = 1 << 20
+
+
+def peak_bytes(action):
+    """What NumPy and Numba hold at most, plus what PyTorch holds at most, beyond what they held before."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        tracemalloc.start()
+        try:
+            result = action()
+            numpy_peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    return numpy_peak + max(itertools.accumulate(changes, initial=0)), result
+
+
+def test_the_meter_sees_both_allocators(backend):
+    shape = (1024, 1024)
+    ones = backend.array(sample(shape).arrays()[0])
+    peak, _ = peak_bytes(lambda: (ones + ones).shape)
+    assert 4 * MIB <= peak < 5 * MIB
+
+
+# The last column divides each length for the portable engine, which is too slow on a CPU for the full size.
+# A tensor of n * m * d elements then still takes several times the allowance.
+WORK = {
+    "cityblock": ("cdist", [(2048, 1024), (2048, 1024)], {"metric": "cityblock"}, 3),
+    "euclidean": ("cdist", [(1024, 512), (1024, 512)], {}, 2),
+    "pdist": ("pdist", [(1024, 512)], {}, 2),
+    "outer broadcast": ("cosine_similarity", [(3000, 1, 256), (1, 3000, 256)], {}, 3),
+    "shared batch": ("cdist", [(2048, 512), (128, 2, 512)], {}, 1),
+}
+
+
+@pytest.mark.parametrize("work", WORK)
+def test_extra_memory(torch_backend, work):
+    name, shapes, keywords, divisor = WORK[work]
+    if torch_backend.engine == "portable":
+        shapes = [tuple(max(1, length // divisor) for length in shape) for shape in shapes]
+    inputs = [torch_backend.array(array) for array in sample(*shapes).arrays()]
+
+    def both_passes():
+        return torch_backend.differentiate(OPERATORS[name], inputs, keywords)
+
+    if torch_backend.engine != "portable":
+        both_passes()  # compiling takes memory of its own
+    peak, (out, gradients) = peak_bytes(both_passes)
+    input_bytes, output_bytes = (sum(array.nbytes for array in group) for group in (inputs, (out, *gradients)))
+    assert peak - output_bytes <= 2 * (input_bytes + output_bytes) + 64 * MIB
+
+
+@pytest.mark.parametrize("name", ["cosine_similarity", "cdist"])
+def test_a_gradient_that_nobody_asked_for_takes_no_memory(torch_backend, name):
+    query, corpus = (torch_backend.array(array) for array in sample((1, 256), (1 << 16, 256)).arrays())
+
+    def peak_with(*leaves):
+        for leaf in leaves:
+            leaf.requires_grad_()
+        out = torch_backend.call(OPERATORS[name], query, corpus).sum()
+        return peak_bytes(lambda: torch.autograd.grad(out, leaves))[0]
+
+    peak_with(query)
+    assert peak_with(query) + corpus.nbytes / 2 < peak_with(query, corpus)
