@@ -7,6 +7,7 @@ from nearfar.metrics.definition import Metric, Params
 
 Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
+Needs: TypeAlias = tuple[bool, bool]  # whether x and y each want a gradient
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -44,13 +45,16 @@ class Job:
 
 
 class Pattern(Protocol):
-    """The module `engines.<engine>.<pattern>`. Everything that it returns is fresh and C-contiguous."""
+    """The module `engines.<engine>.<pattern>`. Everything that it returns is fresh and dense.
+
+    Results and residuals are C-contiguous. A gradient may instead follow its input's memory order.
+    """
 
     def forward(self, job: Job, x: Array, y: Array | None, keep: bool) -> tuple[Array, Array | None]:
         """The result and, if `keep` is set and the job has one, the residual, both of the working type."""
 
     def backward(
-        self, job: Job, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: tuple[bool, bool]
+        self, job: Job, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: Needs
     ) -> tuple[Array | None, Array | None]:
         """The gradients that `needs` asks for, each with its input's shape and type.
 

@@ -1,15 +1,25 @@
 """Finds the framework of a call's arrays, importing none that the caller has not."""
 
-import importlib
-from typing import Any, Protocol, cast
+import sys
+from collections.abc import Callable
+from functools import lru_cache, wraps
+from typing import Any, ParamSpec, Protocol, TypeVar
 
-from nearfar.engines.job import Array, Job
+from nearfar.engines.job import Array, Job, Needs
+from nearfar.frameworks import numpy
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+# Room for every shape in a large model, at about a kilobyte each.
+_REMEMBERED_CALLS = 1024
 
 
 class Framework(Protocol):
     """The module `frameworks.<name>`. Its operations carry gradients where the framework has them."""
 
     NAME: str
+    xp: Any  # the library itself
 
     def adopt(self, value: Any, name: str) -> Array:
         """The argument called `name` as an array that the engines can read."""
@@ -21,6 +31,14 @@ class Framework(Protocol):
 
     def run(self, job: Job, x: Array, y: Array | None) -> Array: ...
 
+    def run_keeping(self, job: Job, x: Array, y: Array | None) -> tuple[Array, Array | None]:
+        """The result and the job's residual, which carries no gradient."""
+
+    def backward(
+        self, job: Job, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: Needs
+    ) -> tuple[Array | None, Array | None]:
+        """The engine's `backward`, for a `grad` of any real type. A missing residual is computed."""
+
     def astype(self, x: Array, type_name: str) -> Array: ...
 
     def permute(self, x: Array, order: tuple[int, ...]) -> Array: ...
@@ -31,18 +49,39 @@ class Framework(Protocol):
         """A complex array as a real one with one more axis, of length 2."""
 
 
-_MODULE_BY_PACKAGE = {"torch": "nearfar.frameworks.torch"}
-_by_type: dict[type, Framework] = {}
+def is_compiling() -> bool:
+    """Whether `torch.compile` is reading this code, in which case it must stay clear of every cache."""
+    return getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", bool)()
+
+
+def remembered(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """The pure function with a cache, which compiled code and unhashable arguments go past."""
+    cached: Callable[..., Result] = lru_cache(_REMEMBERED_CALLS, typed=True)(function)
+
+    @wraps(function)
+    def lookup(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        if not is_compiling():
+            try:
+                return cached(*arguments, **keywords)
+            except TypeError:  # a list or a symbolic size; the function's own error comes again below
+                pass
+        return function(*arguments, **keywords)
+
+    return lookup
+
+
+@remembered
+def _framework_of_type(kind: type) -> Framework:
+    if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
+        from nearfar.frameworks import torch
+
+        return torch
+    return numpy
 
 
 def framework_of(value: Any) -> Framework:
     """Whatever belongs to no other framework counts as NumPy."""
-    kind = type(value)
-    if kind not in _by_type:
-        packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
-        module = next(filter(None, map(_MODULE_BY_PACKAGE.get, packages)), "nearfar.frameworks.numpy")
-        _by_type[kind] = cast(Framework, importlib.import_module(module))
-    return _by_type[kind]
+    return _framework_of_type(type(value))
 
 
 def adopt(x: Any, y: Any) -> tuple[Framework, Array, Array]:

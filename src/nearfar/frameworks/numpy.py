@@ -7,9 +7,10 @@ from typing import Any, cast
 import numpy as np
 
 from nearfar.engines.choice import chosen
-from nearfar.engines.job import Array, Job, Pattern
+from nearfar.engines.job import Array, Job, Needs, Pattern
 
 NAME = "NumPy"
+xp = np
 
 
 def adopt(value: Any, name: str) -> Array:
@@ -42,7 +43,19 @@ def pattern_module(engine: str | None, pattern: str) -> Pattern:
 
 
 def run(job: Job, x: Array, y: Array | None) -> Array:
-    return pattern_module(chosen.get(), job.pattern).forward(job, x, y, False)[0]
+    return pattern_module(chosen.name, job.pattern).forward(job, x, y, False)[0]
+
+
+def run_keeping(job: Job, x: Array, y: Array | None) -> tuple[Array, Array | None]:
+    return pattern_module(chosen.name, job.pattern).forward(job, x, y, True)
+
+
+def backward(
+    job: Job, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: Needs
+) -> tuple[Array | None, Array | None]:
+    if residual is None and job.residual_shape is not None:
+        residual = run_keeping(job, x, y)[1]
+    return pattern_module(chosen.name, job.pattern).backward(job, x, y, residual, astype(grad, job.working_type), needs)
 
 
 def astype(x: Array, type_name: str) -> Array:

@@ -110,8 +110,9 @@ def cosine_terms(x: Value, y: Value, scales: Values, params: Params) -> Values:
 
 def similarity(totals: Values, scales: Values, params: Params) -> Value:
     # One root of the product, because sqrt(t * t) is exactly t: equal vectors give exactly 1.
+    # Dividing by infinity gives a zero vector the similarity 0, and a zero automatic derivative.
     squares = floored_square(totals[1], scales[0], params) * floored_square(totals[2], scales[1], params)
-    ratio = ops.divide(totals[0], ops.sqrt(ops.where(squares == 0.0, 1.0, squares)))
+    ratio = ops.divide(totals[0], ops.sqrt(ops.where(squares == 0.0, INFINITY, squares)))
     return ops.where(ratio > 1.0, 1.0, ops.where(ratio < -1.0, -1.0, ratio))
 
 

@@ -5,6 +5,7 @@ engine replaces with its own. They use no `if`, loop or keyword argument, so tha
 compile their source and the other engines can trace it.
 """
 
+import builtins
 import types
 from collections.abc import Callable
 from typing import Any, Protocol, cast
@@ -65,6 +66,7 @@ def bind(
     used = {name: function.__globals__[name] for name in code.co_names if name in function.__globals__}
     cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
     used |= {name: cell.cell_contents for name, cell in cells}
-    scope = {name: bound(item) for name, item in used.items()} | names | {"__name__": function.__module__}
+    scope = {name: bound(item) for name, item in used.items()} | names
+    scope |= {"__name__": function.__module__, "__builtins__": vars(builtins)}
     closure = tuple(types.CellType(scope[name]) for name in code.co_freevars)
     return wrap(types.FunctionType(code, scope, closure=closure))

@@ -54,7 +54,8 @@ _NAME_BY_P = {
     math.inf: "chebyshev",
 } | {p: f"p_{p}" for p in (0.5, *powers.CHEAP_POWERS)}
 
-# A larger p changes no value in float64, and would not fit float32.
+# A p beyond these changes no value in float64, and it or its reciprocal would not fit float32.
+_SMALLEST_P = 1e-30
 _LARGEST_P = 1e30
 
 
@@ -63,12 +64,19 @@ def minkowski(p: Any, shift: float = 0.0) -> Measure:
     if not isinstance(p, numbers.Real):
         raise TypeError(f"p must be a real number, got {p!r}")
     order = float(p)
-    if math.isnan(order):
+    if order != order:  # `math.isnan` stops torch.compile where p is an argument
         raise ValueError("p must be a real number or an infinity, got nan")
     if abs(order) > _LARGEST_P:
         order = math.copysign(math.inf, order)
+    elif 0 < abs(order) < _SMALLEST_P:
+        order = math.copysign(_SMALLEST_P, order)
     name = _NAME_BY_P.get(order) or ("negative_p" if order < 0 else "p_below_one" if order < 1 else "p_above_one")
     return Measure(METRICS[f"shifted_{name}" if shift else name], Params(p=order, shift=shift))
+
+
+def floored(name: str, floor: float) -> Measure:
+    """The metric of that name in `METRICS`, with a floor."""
+    return Measure(METRICS[name], Params(floor=floor))
 
 
 _PLAIN_NAMES = ("euclidean", "sqeuclidean", "cityblock", "chebyshev", "cosine", "cosine_similarity", "dot")

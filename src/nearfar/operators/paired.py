@@ -17,7 +17,6 @@ _COSINE_SIMILARITY = named_measure("cosine_similarity", {})
 
 def apply_paired(measure: Measure, x: Any, y: Any, axis: Axis, keepdims: bool, dtype: Any) -> Array:
     framework, x, y = adopt(x, y)
-    axis = tuple(axis) if isinstance(axis, list) else axis
     widest = framework.widest_float(x)
     plan = plan_paired(framework, measure, x.shape, y.shape, x.dtype, y.dtype, axis, keepdims, dtype, widest)
     return plan.run(framework, x, y)
@@ -54,7 +53,6 @@ def vector_norm(x: Any, p: float = 2, axis: Axis = None, *, keepdims: bool = Fal
     measure = norm_measure(p)
     framework = framework_of(x)
     x = framework.adopt(x, "x")
-    axis = tuple(axis) if isinstance(axis, list) else axis
     if is_complex(framework, x.dtype):
         return _complex_norm(x, p, axis, keepdims, dtype)
     widest = framework.widest_float(x)

@@ -3,38 +3,22 @@
 Planning reads no data, so a repeated call finds its plan in a cache.
 """
 
-import math
 import operator
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 from nearfar.engines.job import Array, Job, Shape
-from nearfar.frameworks.dispatch import Framework
+from nearfar.frameworks.dispatch import Framework, remembered
+from nearfar.frameworks.folding import Folding, folded
 from nearfar.metrics.catalogue import Measure
 from nearfar.operators.result_types import Types, resolve_types
-
-remembered = lru_cache(maxsize=1024, typed=True)
-
-
-@dataclass(frozen=True)
-class Rearrangement:
-    """A reshape, a permutation of the axes, and another reshape."""
-
-    split: Shape
-    order: tuple[int, ...]
-    joined: Shape
-
-    def apply(self, framework: Framework, x: Array) -> Array:
-        return framework.permute(x.reshape(self.split), self.order).reshape(self.joined)
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
     job: Job
     result_type: str
-    # For x, y and the result, where a broadcast is folded into the rows of an all-pairs job.
-    folding: tuple[Rearrangement, Rearrangement, Rearrangement] | None = None
+    folding: Folding | None = None  # where a broadcast is folded into the rows of an all-pairs job
 
     @property
     def shape(self) -> Shape:
@@ -46,8 +30,8 @@ class Plan:
             out = framework.run(job, x, y)
         else:
             for_x, for_y, for_out = self.folding
-            out = framework.run(job, for_x.apply(framework, x), for_y.apply(framework, y))
-            out = framework.contiguous(for_out.apply(framework, out))
+            out = framework.run(job, for_x.apply(framework.permute, x), for_y.apply(framework.permute, y))
+            out = framework.contiguous(for_out.apply(framework.permute, out))
         return out if self.result_type == job.working_type else framework.astype(out, self.result_type)
 
 
@@ -61,7 +45,7 @@ def normalized_axes(axis: Any, rank: int) -> tuple[int, ...]:
     if axis is None:
         return tuple(range(rank))
     try:
-        given = [operator.index(one) for one in (axis if isinstance(axis, tuple) else (axis,))]
+        given = [operator.index(one) for one in (axis if isinstance(axis, (tuple, list)) else (axis,))]
     except TypeError:
         raise TypeError(f"axis must be an integer, a tuple of integers or None, got {axis!r}") from None
     if any(not -rank <= one < rank for one in given):
@@ -83,19 +67,8 @@ def _broadcast(x: Shape, y: Shape, given: tuple[Shape, Shape]) -> Shape:
 
 
 def _folded(measure: Measure, types: Types, x: Shape, y: Shape, axes: tuple[int, ...], out: Shape) -> Plan:
-    """Any broadcast as all pairs: an axis is a batch axis, or adds rows to x alone or to y alone."""
-    kept = [axis for axis in range(len(x)) if axis not in axes]
-    batch = [axis for axis in kept if x[axis] == y[axis]]
-    x_rows = [axis for axis in kept if x[axis] != y[axis] and y[axis] == 1]
-    y_rows = [axis for axis in kept if x[axis] != y[axis] and y[axis] != 1]
-    lengths = ([x[a] for a in batch], [x[a] for a in x_rows], [y[a] for a in y_rows], [x[a] for a in axes])
-    count, n, m, d = (math.prod(group) for group in lengths)
-    order = (*batch, *x_rows, *y_rows)
-    for_x = Rearrangement(x, (*order, *axes), (count, n, d))
-    for_y = Rearrangement(y, (*order, *axes), (count, m, d))
-    for_out = Rearrangement((*lengths[0], *lengths[1], *lengths[2]), tuple(order.index(a) for a in kept), out)
-    plan = _plan("all_pairs", measure, types, for_x.joined, for_y.joined, (count, n, m))
-    return Plan(plan.job, plan.result_type, (for_x, for_y, for_out))
+    job, folding = folded(_plan("paired", measure, types, x, y, out, axes=axes).job)
+    return Plan(job, types.result, folding)
 
 
 @remembered

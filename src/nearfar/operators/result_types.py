@@ -1,9 +1,8 @@
 """The type that a call computes in, and the type that it returns."""
 
-from functools import cache
 from typing import Any, NamedTuple
 
-from nearfar.frameworks.dispatch import Framework
+from nearfar.frameworks.dispatch import Framework, remembered
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _FIT_FLOAT32 = ("bool", "int8", "uint8", "int16", "uint16", "float16", "bfloat16", "float32")
@@ -42,6 +41,6 @@ def resolve_types(framework: Framework, x_dtype: Any, y_dtype: Any, dtype: Any, 
     return Types(x_type, y_type, "float64" if result == "float64" else natural, result)
 
 
-@cache
+@remembered
 def is_complex(framework: Framework, dtype: Any) -> bool:
     return framework.type_name(dtype).startswith("complex")

@@ -2,6 +2,6 @@
 
 It makes no float64 of its own, never reads a value back to the host and writes nothing in place,
 so it runs on any device and every transform of the framework can trace it. Beside `forward` and
-`backward`, each pattern has `tangent` for forward mode and `untiled` for export. Given `Dual`
-arrays, `backward` also returns its own derivative.
+`backward`, each pattern has `tangent` for forward mode. Given `Dual` arrays, `backward` also returns
+its own derivative. A traced graph has no loops, so tracers pass `tiled=False`.
 """

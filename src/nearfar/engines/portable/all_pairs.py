@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from nearfar.engines.job import Array, Job
+from nearfar.engines.job import Array, Job, Needs
 from nearfar.engines.portable import triangles
-from nearfar.engines.portable.pairs import Needs, Pairs
+from nearfar.engines.portable.pairs import Pairs
 from nearfar.metrics.definition import Values
 
 
@@ -33,26 +33,21 @@ def _every_pair(pairs: Pairs, compute: Callable[[Array, Array], Values], x: Arra
     return pairs.delivered(out, pairs.job.out_shape, pairs.job.working_type)
 
 
-def forward(job: Job, x: Array, y: Array | None, keep: bool) -> tuple[Array, Array | None]:
-    pairs = Pairs(job, x, y)
+def forward(job: Job, x: Array, y: Array | None, keep: bool, tiled: bool = True) -> tuple[Array, Array | None]:
+    pairs = Pairs(job, x, y, tiled=tiled)
     out = _every_pair(pairs, pairs.values, x, y)
     return out, out if keep and job.residual_shape is not None else None
 
 
-def untiled(job: Job, x: Array, y: Array | None) -> Array:
-    pairs = Pairs(job, x, y, tiled=False)
-    return _every_pair(pairs, pairs.values, x, y)
-
-
-def tangent(job: Job, x: Array, y: Array | None) -> Array:
-    pairs = Pairs(job, x, y)
+def tangent(job: Job, x: Array, y: Array | None, tiled: bool = True) -> Array:
+    pairs = Pairs(job, x, y, tiled=tiled)
     return _every_pair(pairs, pairs.tangents, x, y)
 
 
 def backward(
-    job: Job, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: Needs
+    job: Job, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: Needs, tiled: bool = True
 ) -> tuple[Array | None, Array | None]:
-    pairs = Pairs(job, x, y, grad)
+    pairs = Pairs(job, x, y, grad, tiled=tiled)
     grad, *kept = (one.reshape((1, *job.out_shape)) for one in (grad, residual) if one is not None)
     columns = _columns(pairs, x)
     if y is None:

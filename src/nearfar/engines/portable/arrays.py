@@ -1,6 +1,7 @@
 """The array operations that the engine is written in, and the library that has them for an array."""
 
 import importlib
+from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, Protocol, cast
@@ -9,7 +10,7 @@ from nearfar.engines.job import Array, Shape
 from nearfar.metrics.binding import Ops
 
 
-class Arrays(Ops, Protocol):
+class Arrays(Ops, Hashable, Protocol):
     """The module `<library>_arrays`. Arrays themselves provide operators, `shape` and `reshape`.
 
     Where the library differentiates, the derivatives of `sqrt` and `power` are 0 at 0.

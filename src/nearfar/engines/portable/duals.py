@@ -22,7 +22,7 @@ def dual(value: Array, *tangents: Array | None) -> Array:
     if not present:
         return value
     total = sum(present[1:], present[0])
-    return Dual(value, arrays_for(type(value)).broadcast(total, value.shape))
+    return Dual(value, arrays_for(value.__class__).broadcast(total, value.shape))
 
 
 def tangent_of(item: Any, rule: Callable[[Array], Array] = lambda tangent: tangent) -> Array | None:

@@ -2,8 +2,8 @@
 
 import math
 
-from nearfar.engines.job import Array, Job, Shape
-from nearfar.engines.portable.pairs import Needs, Pairs
+from nearfar.engines.job import Array, Job, Needs, Shape
+from nearfar.engines.portable.pairs import Pairs
 from nearfar.engines.portable.tiles import common_shape
 
 
@@ -34,28 +34,23 @@ def _restored(pairs: Pairs, gradient: Array, shape: Shape, type_name: str) -> Ar
     return pairs.delivered(pairs.arrays.permute(moved, tuple(map(order.index, sorted(order)))), shape, type_name)
 
 
-def forward(job: Job, x: Array, y: Array | None, keep: bool) -> tuple[Array, Array | None]:
-    pairs = Pairs(job, x, y)
+def forward(job: Job, x: Array, y: Array | None, keep: bool, tiled: bool = True) -> tuple[Array, Array | None]:
+    pairs = Pairs(job, x, y, tiled=tiled)
     kept_shape = job.residual_shape if keep else None
     out, *state = pairs.values(*_arranged(pairs, x, y), kept_shape is not None)
     residual = kept_shape and pairs.delivered(pairs.arrays.concatenate(state, 0), kept_shape, job.working_type)
     return pairs.delivered(out, job.out_shape, job.working_type), residual
 
 
-def untiled(job: Job, x: Array, y: Array | None) -> Array:
-    pairs = Pairs(job, x, y, tiled=False)
-    return pairs.delivered(pairs.values(*_arranged(pairs, x, y))[0], job.out_shape, job.working_type)
-
-
-def tangent(job: Job, x: Array, y: Array | None) -> Array:
-    pairs = Pairs(job, x, y)
+def tangent(job: Job, x: Array, y: Array | None, tiled: bool = True) -> Array:
+    pairs = Pairs(job, x, y, tiled=tiled)
     return pairs.delivered(pairs.tangents(*_arranged(pairs, x, y))[0], job.out_shape, job.working_type)
 
 
 def backward(
-    job: Job, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: Needs
+    job: Job, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: Needs, tiled: bool = True
 ) -> tuple[Array | None, Array | None]:
-    pairs = Pairs(job, x, y, grad)
+    pairs = Pairs(job, x, y, grad, tiled=tiled)
     x, y = _arranged(pairs, x, y)
     shape = (1, *common_shape((x, y))[1:])
     state = () if residual is None else tuple(one.reshape(shape) for one in residual)

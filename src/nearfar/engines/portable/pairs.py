@@ -8,14 +8,12 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from nearfar.engines.job import Array, Job, Shape
+from nearfar.engines.job import Array, Job, Needs, Shape
 from nearfar.engines.portable.arrays import Arrays, arrays_for
 from nearfar.engines.portable.duals import Dual, value_of, with_duals
 from nearfar.engines.portable.tiles import common_shape, fold_axis, in_tiles
 from nearfar.metrics.binding import bind
 from nearfar.metrics.definition import Fold, Product, Values
-
-Needs = tuple[bool, bool]
 
 
 @cache
@@ -33,7 +31,7 @@ class Pairs:
     def __init__(self, job: Job, *operands: Array | None, tiled: bool = True) -> None:
         self.job = job
         self.metric = job.metric
-        self.plain = arrays_for(type(value_of(operands[0])))
+        self.plain = arrays_for(value_of(operands[0]).__class__)
         self.arrays = with_duals(self.plain) if any(isinstance(one, Dual) for one in operands) else self.plain
         self.limit = self.arrays.tile_size(operands[0]) if tiled else None
 

@@ -16,7 +16,6 @@ _ACCELERATOR_TILE_SIZE = 2**22
 abs = torch.abs
 divide = torch.div
 permute = torch.permute
-broadcast = torch.broadcast_to
 narrow = torch.narrow
 concatenate = torch.cat
 sum = partial(torch.sum, keepdim=True)
@@ -79,6 +78,10 @@ def detach(values: Array) -> Array:
 
 def arange(like: Array, count: int) -> Array:
     return torch.arange(count, device=like.device)
+
+
+def broadcast(values: Array, shape: Shape) -> Array:
+    return values.expand(shape)
 
 
 def contiguous(values: Array) -> Array:

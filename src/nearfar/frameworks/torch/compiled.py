@@ -1,0 +1,36 @@
+"""What `torch.compile` records: calls whose bodies it traces without reading, for it cannot read a `jvp` rule."""
+
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from nearfar.engines.job import Array, Job, Needs
+from nearfar.frameworks.torch import derivatives, library
+from nearfar.frameworks.torch.derivatives import Gradients
+
+
+def _fields(job: Job, engine: str | None) -> list[Any]:
+    # The compiler makes floats symbolic at first, and starts again on finding that an operator wants constants.
+    return [guard_scalar(one) if isinstance(one, float) else one for one in library.described(job, engine)]
+
+
+def forward(job: Job, engine: str | None, x: Array, y: Array | None, keep: bool) -> tuple[Array, Array | None]:
+    return _recorded_forward(x, y, keep, *_fields(job, engine))
+
+
+def backward(
+    job: Job, engine: str | None, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: Needs
+) -> Gradients:
+    return _recorded_backward(x, y, residual, grad, tuple(needs), *_fields(job, engine))
+
+
+def _recorded_forward(x: Array, y: Array | None, keep: bool, *fields: Any) -> tuple[Array, Array | None]:
+    return derivatives.forward(*library.rebuilt(x, y, fields), x, y, keep)
+
+
+def _recorded_backward(x: Array, y: Array | None, residual: Array, grad: Array, needs: Any, *fields: Any) -> Gradients:
+    return derivatives.backward(*library.rebuilt(x, y, fields), x, y, residual, grad, needs)
+
+
+torch.compiler.allow_in_graph([_recorded_forward, _recorded_backward])

@@ -1,0 +1,84 @@
+"""The engine for a device, as a `Pattern` that takes and returns tensors."""
+
+import importlib
+import importlib.util
+from functools import cache
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
+
+from nearfar.engines.job import Array, Job, Needs, Pattern
+
+
+def type_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class _Lent:
+    """Lends a tensor's memory to NumPy. `Tensor.numpy` would forbid resizing the tensor ever after."""
+
+    __slots__ = ("tensor",)
+    tensor: torch.Tensor
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return to_dlpack(self.tensor)
+
+
+def _as_array(tensor: torch.Tensor | None) -> Array:
+    """NumPy has no bfloat16, so the job's type names say what the bits mean."""
+    if tensor is None:
+        return None
+    lent: Any = _Lent()
+    lent.tensor = tensor.view(torch.uint16) if tensor.dtype is torch.bfloat16 else tensor
+    return np.from_dlpack(lent)
+
+
+def _as_tensor(array: Array, type_name: str | None) -> Any:
+    if array is None:
+        return None
+    tensor = torch.from_numpy(array)
+    return tensor.view(torch.bfloat16) if type_name == "bfloat16" else tensor
+
+
+class _OnArrays:
+    """A pattern of the CPU engine, which reads and makes NumPy arrays, for tensors."""
+
+    def __init__(self, pattern: Pattern) -> None:
+        self.pattern = pattern
+
+    def forward(self, job: Job, x: Array, y: Array | None, keep: bool) -> tuple[Array, Array | None]:
+        out, residual = self.pattern.forward(job, _as_array(x), _as_array(y), keep)
+        result = torch.from_numpy(out)
+        return result, None if residual is None else result if residual is out else torch.from_numpy(residual)
+
+    def backward(
+        self, job: Job, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: Needs
+    ) -> tuple[Array | None, Array | None]:
+        dx, dy = self.pattern.backward(job, _as_array(x), _as_array(y), _as_array(residual), _as_array(grad), needs)
+        return _as_tensor(dx, job.x_type), _as_tensor(dy, job.y_type)
+
+
+@cache
+def pattern_module(engine: str | None, pattern: str, device: str) -> Pattern:
+    has_triton = device == "cuda" and importlib.util.find_spec("triton") is not None
+    tuned = "cpu" if device == "cpu" else "gpu" if has_triton else "portable"
+    if engine not in (None, tuned, "portable"):
+        expected = "CPU tensors" if engine == "cpu" else "CUDA tensors and Triton"
+        raise ValueError(f"the {engine} engine needs {expected}, got tensors on {device}")
+    module = cast(Pattern, importlib.import_module(f"nearfar.engines.{engine or tuned}.{pattern}"))
+    return _OnArrays(module) if (engine or tuned) == "cpu" else module
+
+
+def check_devices(x: Array, other: Array | None, name: str = "y") -> None:
+    if other is not None and x.device != other.device:
+        raise ValueError(f"x and {name} must be on one device, got {x.device} and {other.device}")
+
+
+def kernel_for(job: Job, engine: str | None, x: Array, y: Array | None) -> Pattern | None:
+    """None for meta tensors, which have nothing to compute with."""
+    if x.is_cpu and (y is None or y.is_cpu):
+        return pattern_module(engine, job.pattern, "cpu")
+    check_devices(x, y)
+    return None if x.is_meta else pattern_module(engine, job.pattern, "cuda" if x.is_cuda else x.device.type)
