@@ -1,0 +1,208 @@
+"""Block sizes, scratch and the order of tasks for the all-pairs kernels."""
+
+import itertools
+import math
+from collections import Counter
+from typing import Any, NamedTuple
+
+from nearfar.engines import bounds
+from nearfar.engines.cpu import all_pairs_backward as backward
+from nearfar.engines.cpu import all_pairs_forward as forward
+from nearfar.engines.cpu import host
+from nearfar.engines.cpu.costs import cycles_per_vector
+from nearfar.engines.cpu.kernel import encode_plan
+from nearfar.engines.cpu.matrices import FULL, Sizes
+from nearfar.engines.cpu.tiles import STRIP_ROWS, panel_rows, product_roundings, strip_slots
+from nearfar.engines.job import Job
+from nearfar.metrics.definition import Product
+
+# Scratch for all threads together, and the most that one thread's packed columns take of the L3 cache.
+_SCRATCH_BYTES, _COLUMN_BYTES = 40 << 20, 4 << 20
+# A run of columns takes half of the smallest usual L2 cache.
+_RUN_BYTES = 256 << 10
+# Rows that meet a run while it is cached, and the fewest for which packing columns again pays.
+_BLOCK_ROWS = 96
+# Tasks for each thread, so that they finish together; and the work that hides claiming one.
+_TASKS_PER_THREAD, _LEAST_TASK_CYCLES = 6, 10_000
+# Below this d, finishing a product costs more than the subtractions that it saves.
+_LEAST_PRODUCT_LENGTH = 24
+# A guard above this would fail even unrelated rows.
+_LARGEST_GUARD = 0.8
+# Cycles to pack one vector, and to finish and store one.
+_PACK_CYCLES, _FINISH_CYCLES = 4, 8
+# Blocks whose gradients are added one after another. With a block's own sums, under 1000 roundings.
+_LONGEST_TURNS = 512
+
+
+class Plan(NamedTuple):
+    encoded: Any
+    team_size: int
+    scratch_bytes: int
+    counters: int = 0
+    copies: tuple[int, int] = (1, 1)  # of each gradient, to be summed
+
+
+def _ceiling(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def _rounded(count: int, unit: int) -> int:
+    return _ceiling(count, unit) * unit
+
+
+def _even_share(count: int, most: int, unit: int) -> int:
+    """The size, a multiple of `unit`, of the fewest equal parts of about `most` or less."""
+    return _rounded(_ceiling(count, _ceiling(count, max(most // unit, 1) * unit)), unit)
+
+
+def _offsets(*byte_counts: int) -> list[int]:
+    """Where each part of the scratch starts, and where it ends."""
+    return [0, *itertools.accumulate(_rounded(count, host.CACHE_LINE) for count in byte_counts)]
+
+
+def _pair_count(sizes: Sizes) -> float:
+    return float(sizes.n * sizes.m / (1 if sizes.entries == FULL else 2))
+
+
+def _item_cycles(job: Job, sizes: Sizes) -> tuple[float, float]:
+    """What one batch item costs in tiles, and singly."""
+    lanes, width = host.lane_count(job.working_type), panel_rows(job.working_type)
+    each = 0.5 if job.metric.product else cycles_per_vector(job.metric)
+    padded = _pair_count(sizes._replace(n=_rounded(sizes.n, STRIP_ROWS), m=_rounded(sizes.m, width)))
+    vectors = _ceiling(sizes.d, lanes)
+    tiled = padded / lanes * (sizes.d * each + _FINISH_CYCLES) + (sizes.n + sizes.m) * vectors * _PACK_CYCLES
+    return tiled, _pair_count(sizes) * (vectors * max(each, 1) + forward.SINGLE_OVERHEAD / 2)
+
+
+def forward_cycles(job: Job, sizes: Sizes) -> float:
+    return float(sizes.batches * min(_item_cycles(job, sizes)))
+
+
+def _guard(job: Job, d: int) -> float:
+    if job.metric.product is Product.ANGLE:
+        return bounds.largest_trusted_cosine(job.working_type)
+    dot_error, square_error = (
+        count * bounds.UNIT_ROUNDOFF[job.working_type] for count in product_roundings(job.working_type, d)
+    )
+    return bounds.least_trusted_gap(job.working_type, dot_error, square_error, job.metric.degree or 1)
+
+
+def _tasks_per_item(sizes: Sizes, team_size: int, cycles: float) -> tuple[int, int]:
+    """How many batch items go to a task, and how many tasks to an item. One of them is 1."""
+    tasks = (
+        1 if team_size == 1 else max(team_size, min(team_size * _TASKS_PER_THREAD, int(cycles // _LEAST_TASK_CYCLES)))
+    )
+    return max(sizes.batches // tasks, 1), _ceiling(tasks, sizes.batches)
+
+
+def plan_forward(job: Job, sizes: Sizes, team_size: int) -> Plan:
+    item, lanes = host.ITEM_BYTES[job.working_type], host.lane_count(job.working_type)
+    width, slots, n, m = panel_rows(job.working_type), strip_slots(job.working_type), sizes.n, sizes.m
+    row_bytes, share, guard = max(sizes.d, 1) * item, _SCRATCH_BYTES // team_size, _guard(job, sizes.d)
+    tiled, singly = _item_cycles(job, sizes)
+    if singly < tiled or (width + slots + 1) * row_bytes > share:
+        method = forward.SINGLY
+    elif job.metric.product is Product.SQUARED_GAP:
+        method = forward.PRODUCT if sizes.d >= _LEAST_PRODUCT_LENGTH and guard < _LARGEST_GUARD else forward.DIRECT
+    else:
+        method = forward.PRODUCT if job.metric.product is Product.ANGLE else forward.DIRECT
+
+    task_batches, item_tasks = _tasks_per_item(sizes, team_size, forward_cycles(job, sizes))
+    if sizes.entries != FULL and item_tasks > 1:
+        item_tasks *= 2  # half of them lie below the diagonal
+    # A thread that stays with one set of columns packs least when its share of the result is square.
+    column_tasks = min(
+        max(
+            round(math.sqrt(item_tasks / _TASKS_PER_THREAD * m / n)),
+            1,
+            _ceiling(item_tasks, _ceiling(n, _BLOCK_ROWS // 4)),
+        ),
+        item_tasks,
+    )
+    most_columns = min(_ceiling(m, column_tasks) + width - 1, min(_COLUMN_BYTES, share // 2) // row_bytes)
+    if n <= _BLOCK_ROWS:  # the columns are used once, so they should still be in the L2 cache
+        most_columns = min(most_columns, _RUN_BYTES // row_bytes)
+    unit = 1 if method == forward.SINGLY else width
+    task_columns = _even_share(m, most_columns, unit)
+    column_tasks = _ceiling(m, task_columns)
+    task_rows = _rounded(_ceiling(n, _ceiling(item_tasks, column_tasks)), 1 if method == forward.SINGLY else STRIP_ROWS)
+    run_columns = _even_share(task_columns, min(_RUN_BYTES // row_bytes, forward.LONGEST_RUN), unit)
+    block_rows = _even_share(task_rows, min(_BLOCK_ROWS, share // 3 // row_bytes), STRIP_ROWS)
+    if run_columns == task_columns and sizes.entries == FULL:  # each strip is used once, from the L1 cache
+        block_rows = _even_share(block_rows, (16 << 10) // row_bytes, STRIP_ROWS)
+
+    packed_row = 0 if method == forward.SINGLY else row_bytes
+    overrun = lanes * width * item
+    offsets = _offsets(
+        packed_row + overrun,
+        block_rows // STRIP_ROWS * slots * packed_row + overrun,
+        (block_rows + slots) * item,
+        task_columns * packed_row + overrun,
+        (task_columns + lanes) * item,
+        STRIP_ROWS * (run_columns + lanes) * 16,
+    )
+    row_tasks = _ceiling(n, task_rows)
+    blocking = forward.Blocking(
+        method, task_batches, task_rows, task_columns, row_tasks, column_tasks, block_rows, run_columns, *offsets
+    )
+    tasks = _ceiling(sizes.batches, task_batches) * row_tasks * column_tasks
+    return Plan(encode_plan(tasks, job.params, (*sizes, *blocking), guard=guard), min(team_size, tasks), offsets[-1])
+
+
+def backward_cycles(job: Job, sizes: Sizes) -> float:
+    vectors = _ceiling(sizes.d, host.lane_count(job.working_type))
+    per_pair = vectors * 2 * (0.5 if job.metric.product else cycles_per_vector(job.metric)) + 1
+    return float(sizes.batches * (_pair_count(sizes) * per_pair + (sizes.n + sizes.m) * vectors * 2 * _PACK_CYCLES))
+
+
+def _turns(sizes: Sizes, block_rows: int, block_columns: int) -> tuple[list[backward.Turn], int, Counter[int]]:
+    """Both sides of each block, diagonal by diagonal, so that neighbouring tasks seldom wait for each other."""
+    rows, columns = _ceiling(sizes.n, block_rows), _ceiling(sizes.m, block_columns)
+    if sizes.entries == FULL:
+        order = [(i, (i + shift) % columns) for shift in range(columns) for i in range(rows)]
+    else:
+        order = [(i, i + shift) for shift in (*range(1, rows), 0) for i in range(rows - shift)]
+    first_column_counter = rows if sizes.entries == FULL else 0
+    taken: Counter[int] = Counter()
+    turns = []
+    for i, j in order:
+        for start, counter in ((i * block_rows, i), (j * block_columns, first_column_counter + j)):
+            copy, place = divmod(taken[counter], _LONGEST_TURNS)
+            turns.append(backward.Turn(start, counter, taken[counter], copy, place == 0))
+            taken[counter] += 1
+    return turns, first_column_counter, taken
+
+
+def plan_backward(job: Job, sizes: Sizes, team_size: int, grad_strides: tuple[int, int]) -> Plan:
+    slices = _ceiling(sizes.d, host.lane_count(job.working_type))
+    row_bytes, tile = 2 * slices * host.VECTOR_BYTES, backward.TILE_ROWS
+    team_size = max(1, min(team_size, _SCRATCH_BYTES // (2 * tile * row_bytes)))
+    most = min(backward.MOST_BLOCK_ROWS, min(_SCRATCH_BYTES // team_size, _COLUMN_BYTES) // (2 * row_bytes))
+    if min(sizes.n, sizes.m) < _BLOCK_ROWS:  # packing is much of the work, and should stay in the L2 cache
+        most = min(most, max(_RUN_BYTES // row_bytes, min(sizes.n, sizes.m)))
+    task_batches, item_tasks = _tasks_per_item(sizes, team_size, backward_cycles(job, sizes))
+    short = min(sizes.n, sizes.m)
+    even = (
+        max(math.sqrt(_pair_count(sizes) / item_tasks), _pair_count(sizes) / item_tasks / short)
+        if item_tasks > 1
+        else most
+    )
+    most = min(most, max(_rounded(int(even), tile), 4 * tile))
+    block_rows = _even_share(sizes.n, most, tile)
+    block_columns = _even_share(sizes.m, most, 1) if sizes.entries == FULL else block_rows
+
+    turns, first_column_counter, taken = _turns(sizes, block_rows, block_columns)
+    # An odd number of cache lines, so that a row's slices fall in different cache sets.
+    x_slice, y_slice = (
+        (_ceiling(count * host.VECTOR_BYTES, host.CACHE_LINE) | 1) * host.CACHE_LINE
+        for count in (block_rows, block_columns)
+    )
+    offsets = _offsets(*[slices * x_slice] * 2, *[slices * y_slice] * 2)
+    item_tasks = len(turns) // 2
+    blocking = backward.Blocking(
+        *grad_strides, task_batches, item_tasks, len(taken), block_rows, block_columns, x_slice, y_slice, *offsets
+    )
+    tasks = _ceiling(sizes.batches, task_batches) * item_tasks
+    copies = _ceiling(taken[0], _LONGEST_TURNS), _ceiling(taken[first_column_counter], _LONGEST_TURNS)
+    encoded = encode_plan(tasks, job.params, (*sizes, *blocking), turns)
+    return Plan(encoded, min(team_size, tasks), offsets[-1], sizes.batches * len(taken), copies)

@@ -1,0 +1,23 @@
+"""What a metric's terms cost, counted from the instructions that they emit."""
+
+from functools import cache
+
+from llvmlite import ir
+from numba.core.compiler_lock import global_compiler_lock
+
+from nearfar.engines.cpu.formulas import Formulas
+from nearfar.engines.cpu.registers import FLOATS, builder, constant, writing
+from nearfar.metrics.definition import Metric, Params
+
+_INSTRUCTIONS_PER_CYCLE = 6  # as emitted: a third fold away or fuse, and four run at once
+# Above this a metric is bound by its arithmetic, and unrolling would only lengthen compilation.
+HEAVY_CYCLES = 4
+
+
+@cache
+def cycles_per_vector(metric: Metric) -> float:
+    function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), []), "terms")
+    with global_compiler_lock, writing(function):
+        formulas = Formulas(metric, "float32", Params(*(constant(value, FLOATS["float32"]) for value in Params())))
+        formulas.terms(formulas.zero, formulas.zero, formulas.unit_scales)
+        return (len(builder().block.instructions) + metric.total_count) / _INSTRUCTIONS_PER_CYCLE

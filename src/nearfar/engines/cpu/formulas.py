@@ -1,0 +1,88 @@
+"""A metric's functions, run on registers."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from nearfar.engines.cpu import host, registers
+from nearfar.engines.cpu.power import power
+from nearfar.engines.cpu.registers import FLOATS, Operand, Register, where
+from nearfar.metrics.binding import bind
+from nearfar.metrics.definition import Fold, Metric, Params, Values
+
+
+class LaneOps:
+    """`metrics.binding.Ops` for registers."""
+
+    power = staticmethod(power)
+    where = staticmethod(where)
+
+    @staticmethod
+    def abs(value: Register) -> Register:
+        return value.apply("fabs")
+
+    @staticmethod
+    def sign(value: Register) -> Register:
+        return where((value < 0.0) | (value > 0.0), value.like(1.0).apply("copysign", value), value)
+
+    @staticmethod
+    def sqrt(value: Register) -> Register:
+        return value.apply("sqrt")
+
+    @staticmethod
+    def divide(numerator: Register, denominator: Operand) -> Any:
+        return numerator / denominator
+
+    @staticmethod
+    def maximum(first: Register, second: Operand) -> Register:
+        return where(first != first, first, where(first > second, first, second))
+
+    @staticmethod
+    def minimum(first: Register, second: Operand) -> Register:
+        return where(first != first, first, where(first < second, first, second))
+
+    @staticmethod
+    def constant(like: Register, single: float, double: float) -> Register:
+        return like.like(single if like.element == FLOATS["float32"] else double)
+
+
+def _add(first: Register, second: Register) -> Any:
+    return first + second
+
+
+def _larger_size(first: Register, second: Register) -> Register:
+    """Without a sign, floats order as their bits do, and NaN comes last: one instruction."""
+    return first.bits().apply("smax", second.bits()).cast("bitcast", first.element)
+
+
+MERGES: dict[Fold, Callable[[Register, Register], Register]] = {
+    Fold.SUM: _add,
+    Fold.LARGEST: _larger_size,
+    Fold.SMALLEST: LaneOps.minimum,
+}
+
+
+def on_lanes(function: Callable[..., Any]) -> Any:
+    return bind(function, {"ops": LaneOps})
+
+
+class Formulas:
+    """A metric in one kernel. `formulas.terms(x, y, scales)` and the like fill in the params."""
+
+    def __init__(self, metric: Metric, working_type: str, params: Params) -> None:
+        self.metric, self.working_type, self.params = metric, working_type, params
+        self.zero = registers.constant(0.0, FLOATS[working_type], host.lane_count(working_type))
+        self.lanes = host.lane_count(working_type)
+        self.unit_scales: Values = (self.zero.like(1.0),) * metric.scale_count
+        self.value_is_scale = metric.scaling is not None and metric.scaling.suspect is None
+
+    def with_default_params(self) -> "Formulas":
+        """Constants, which fold away."""
+        return Formulas(self.metric, self.working_type, Params(*map(self.zero.like, Params())))
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return on_lanes(function)(*arguments, self.params)
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        function = getattr(self.metric, name, None) or getattr(self.metric.scaling, name)
+        return partial(self.run, function)

@@ -1,0 +1,86 @@
+"""A vectorised power function, as 2^(exponent * log2(base)) with two short polynomials."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nearfar.engines.cpu.registers import FLOATS, Operand, Register, unify, where
+
+
+class _Format(NamedTuple):
+    fraction_bits: int
+    largest_exponent: int
+    # The least degrees whose error is a few roundings.
+    log_degree: int
+    exp_degree: int
+
+
+_SINGLE, _DOUBLE = _Format(23, 128, 2, 4), _Format(52, 1024, 6, 10)
+
+
+def _log_series(square: Any) -> Any:
+    """log2((1 + s) / (1 - s)) / s, as a function of s^2."""
+    return 2 * np.arctanh(np.sqrt(square)) / np.sqrt(square) / math.log(2)
+
+
+def _exp_series(fraction: Any) -> Any:
+    """(2^f - 1) / f, as a sum that needs no care at 0."""
+    return sum(math.log(2) ** (k + 1) * fraction**k / math.factorial(k + 1) for k in reversed(range(20)))
+
+
+@cache
+def _fit(function: Callable[[Any], Any], degree: int, low: float, high: float) -> list[float]:
+    series = np.polynomial.Chebyshev.interpolate(function, degree, [low, high])
+    return [float(coefficient) for coefficient in series.convert(kind=np.polynomial.Polynomial).coef]
+
+
+def _polynomial(coefficients: list[float], x: Register) -> Register:
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
+
+
+def _log2(base: Register, form: _Format) -> tuple[Register, Register]:
+    """The logarithm as a whole number, and the rest, which is at most 1/2 in size."""
+    is_subnormal = base < 2.0 ** (2 - form.largest_exponent)
+    bits = where(is_subnormal, base * 2.0**form.fraction_bits, base).bits()
+    power_of_two = (bits - base.like(math.sqrt(0.5)).bits()) >> form.fraction_bits
+    mantissa = (bits - (power_of_two << form.fraction_bits)).cast("bitcast", base.element)
+    whole = _small_integer_as_float(power_of_two, base, form) - where(is_subnormal, base.like(form.fraction_bits), 0.0)
+    whole = where(base == 0.0, -math.inf, where(base < math.inf, whole, base))
+    ratio = (mantissa - 1.0) / (mantissa + 1.0)
+    widest = ((math.sqrt(2) - 1) / (math.sqrt(2) + 1)) ** 2
+    return whole, ratio * _polynomial(_fit(_log_series, form.log_degree, 0.0, widest), ratio * ratio)
+
+
+def _rounder(like: Register, form: _Format) -> Register:
+    """Adding this rounds a float to a whole number, which then stands in the sum's low bits."""
+    return like.like(1.5 * 2.0**form.fraction_bits)
+
+
+def _small_integer_as_float(integer: Register, like: Register, form: _Format) -> Register:
+    if form is _SINGLE:
+        return integer.cast("sitofp", like.element)
+    rounder = _rounder(like, form)  # AVX2 cannot convert 64-bit integers
+    result: Register = (integer + rounder.bits()).cast("bitcast", like.element) - rounder
+    return result
+
+
+def power(base: Register, exponent: Operand) -> Register:
+    """For base >= 0 and exponent != 0. A result below the normal range is 0."""
+    base, exponent = unify(base, exponent)
+    form = _SINGLE if base.element == FLOATS["float32"] else _DOUBLE
+    whole, rest = _log2(base, form)
+    logarithm = exponent * (whole + rest)
+    rounder = _rounder(base, form)
+    rounded = logarithm + rounder
+    # Subtracting the large part first keeps the error independent of the result's size.
+    fraction = (exponent * whole - (rounded - rounder)) + exponent * rest
+    mantissa = 1.0 + fraction * _polynomial(_fit(_exp_series, form.exp_degree, -0.5, 0.5), fraction)
+    result = (mantissa.bits() + (rounded.bits() << form.fraction_bits)).cast("bitcast", base.element)
+    result = where(logarithm < float(form.largest_exponent), result, logarithm + math.inf)
+    return where(logarithm < 2.0 - form.largest_exponent, 0.0, result)
