@@ -1,0 +1,1 @@
+"""nearfar beside its peers. `python -m benchmarks --help` lists the options."""
