@@ -30,6 +30,7 @@ METRICS: dict[str, Metric] = {
         *_minkowski_family(gaps.plain_gap),
         *(replace(metric, name=f"shifted_{metric.name}") for metric in _minkowski_family(gaps.shifted_gap)),
         gaps.sqeuclidean(gaps.plain_gap),
+        gaps.half_sqeuclidean(gaps.plain_gap),
         gaps.floored_cityblock(gaps.plain_gap),
         angles.DOT,
         angles.COSINE,

@@ -95,6 +95,24 @@ def sqeuclidean(gap: Gap) -> Metric:
     )
 
 
+def half_sqeuclidean(gap: Gap) -> Metric:
+    def suspect(totals: Values, params: Params) -> Value:
+        # Half of a total that overflows may still fit.
+        return is_out_of_range(totals, params) & (totals[0] > 0.0)
+
+    def finish(totals: Values, scales: Values, params: Params) -> Value:
+        return totals[0] * scales[0] * 0.5 * scales[0]
+
+    def slopes(x: Value, y: Value, weights: Values, scales: Values, params: Params) -> tuple[Value, Value]:
+        slope = gap(x, y, params) * weights[0]
+        return slope, -slope
+
+    scaling = Scaling(1, Fold.LARGEST, gap_sizes(gap), invertible_scales, suspect)
+    return replace(
+        sqeuclidean(gap), name="half_sqeuclidean", finish=finish, slopes=slopes, scaling=scaling, product=None
+    )
+
+
 def cityblock(gap: Gap) -> Metric:
     def terms(x: Value, y: Value, scales: Values, params: Params) -> Values:
         return (ops.abs(gap(x, y, params)),)
