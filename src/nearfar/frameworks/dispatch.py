@@ -2,8 +2,10 @@
 
 import sys
 from collections.abc import Callable
-from functools import lru_cache, wraps
+from functools import cache, lru_cache, wraps
 from typing import Any, ParamSpec, Protocol, TypeVar
+
+from numpy import ndarray
 
 from nearfar.engines.job import Array, Job, Needs
 from nearfar.frameworks import numpy
@@ -28,6 +30,8 @@ class Framework(Protocol):
 
     def widest_float(self, x: Array) -> str:
         """The widest real type on the array's device."""
+
+    def is_complex(self, x: Array) -> bool: ...
 
     def run(self, job: Job, x: Array, y: Array | None) -> Array: ...
 
@@ -70,7 +74,6 @@ def remembered(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
     return lookup
 
 
-@remembered
 def _framework_of_type(kind: type) -> Framework:
     if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
         from nearfar.frameworks import torch
@@ -79,9 +82,15 @@ def _framework_of_type(kind: type) -> Framework:
     return numpy
 
 
+_known_framework = cache(_framework_of_type)
+
+
 def framework_of(value: Any) -> Framework:
     """Whatever belongs to no other framework counts as NumPy."""
-    return _framework_of_type(type(value))
+    kind: type = type(value)
+    if kind is ndarray:
+        return numpy
+    return _framework_of_type(kind) if is_compiling() else _known_framework(kind)
 
 
 def adopt(x: Any, y: Any) -> tuple[Framework, Array, Array]:

@@ -1,16 +1,19 @@
 """NumPy arrays, and whatever converts to them."""
 
 import importlib
-from functools import cache
 from typing import Any, cast
 
 import numpy as np
 
 from nearfar.engines.choice import chosen
+from nearfar.engines.cpu import all_pairs, paired
 from nearfar.engines.job import Array, Job, Needs, Pattern
 
 NAME = "NumPy"
 xp = np
+
+# Imported at once, so that the first call does not wait for Numba to load.
+_CPU_PATTERNS: dict[str, Pattern] = {"paired": paired, "all_pairs": all_pairs}
 
 
 def adopt(value: Any, name: str) -> Array:
@@ -35,11 +38,16 @@ def widest_float(x: Array) -> str:
     return "float64"
 
 
-@cache
+def is_complex(x: Array) -> bool:
+    return bool(x.dtype.kind == "c")
+
+
 def pattern_module(engine: str | None, pattern: str) -> Pattern:
+    if engine is None or engine == "cpu":
+        return _CPU_PATTERNS[pattern]
     if engine == "gpu":
         raise ValueError("the gpu engine needs CUDA tensors, got NumPy arrays")
-    return cast(Pattern, importlib.import_module(f"nearfar.engines.{engine or 'cpu'}.{pattern}"))
+    return cast(Pattern, importlib.import_module(f"nearfar.engines.portable.{pattern}"))
 
 
 def run(job: Job, x: Array, y: Array | None) -> Array:

@@ -82,9 +82,11 @@ def floored(name: str, floor: float) -> Measure:
 
 _PLAIN_NAMES = ("euclidean", "sqeuclidean", "cityblock", "chebyshev", "cosine", "cosine_similarity", "dot")
 _ALIASES = {"l1": "cityblock", "manhattan": "cityblock", "l2": "euclidean"}
-_PLAIN = {name: Measure(METRICS[name]) for name in _PLAIN_NAMES}
-_PLAIN |= {alias: _PLAIN[name] for alias, name in _ALIASES.items()}
-PUBLIC_NAMES = tuple(sorted([*_PLAIN, "minkowski"]))
+PUBLIC_NAMES = tuple(sorted([*_PLAIN_NAMES, *_ALIASES, "minkowski"]))
+
+# What each name that takes no parameters means, and no name at all.
+PLAIN: dict[str | None, Measure] = {name: Measure(METRICS[name]) for name in _PLAIN_NAMES}
+PLAIN |= {alias: PLAIN[name] for alias, name in _ALIASES.items()} | {None: PLAIN["euclidean"]}
 
 
 def resolve(metric: str | None, /, **params: Any) -> Measure:
@@ -101,7 +103,7 @@ def resolve(metric: str | None, /, **params: Any) -> Measure:
             expected = f"only {', '.join(taken)}" if taken else "no parameters"
             raise TypeError(f"metric {metric!r} takes {expected}, got {name}={params[name]!r}")
     if metric != "minkowski":
-        return _PLAIN[metric]
+        return PLAIN[metric]
     measure = minkowski(params.get("p", 2.0))
     if measure.params.p < 0:
         raise ValueError(f"p must be at least 0 for a distance, got {params['p']!r}")

@@ -13,4 +13,6 @@ floored_measure = remembered(catalogue.floored)
 
 
 def named_measure(metric: str | None, params: dict[str, Any]) -> Measure:
+    if not params and (metric is None or type(metric) is str) and metric in catalogue.PLAIN:
+        return catalogue.PLAIN[metric]
     return _resolve(metric, **params)

@@ -1,21 +1,36 @@
 """Operators on matched vectors."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
-from nearfar.engines.job import Array
+from numpy import ndarray
+
+from nearfar.engines.job import Array, Job, Shape
+from nearfar.frameworks import numpy
 from nearfar.frameworks.dispatch import adopt, framework_of
 from nearfar.metrics.catalogue import Measure
 from nearfar.operators.measures import named_measure, norm_measure
 from nearfar.operators.plans import normalized_axes, plan_paired
-from nearfar.operators.result_types import is_complex, resolve_types
+from nearfar.operators.result_types import resolve_types
 
 Axis: TypeAlias = int | Sequence[int] | None
 
 _COSINE_SIMILARITY = named_measure("cosine_similarity", {})
 
 
+@lru_cache
+def _bare_job(measure: Measure, x: Shape, y: Shape, x_dtype: Any, y_dtype: Any, axis: Any) -> Job | None:
+    """The job of a call on NumPy arrays, if there is nothing else to do before or after it."""
+    plan = plan_paired(numpy, measure, x, y, x_dtype, y_dtype, axis, False, None, "float64")
+    return plan.job if plan.folding is None and x_dtype.isnative and y_dtype.isnative else None
+
+
 def apply_paired(measure: Measure, x: Any, y: Any, axis: Axis, keepdims: bool, dtype: Any) -> Array:
+    # For one pair of embeddings the general route takes twice as long as the kernel.
+    is_usual = type(x) is type(y) is ndarray and type(axis) is int and dtype is None and not keepdims
+    if is_usual and (job := _bare_job(measure, x.shape, y.shape, x.dtype, y.dtype, axis)):
+        return numpy.run(job, x, y)
     framework, x, y = adopt(x, y)
     widest = framework.widest_float(x)
     plan = plan_paired(framework, measure, x.shape, y.shape, x.dtype, y.dtype, axis, keepdims, dtype, widest)
@@ -53,7 +68,7 @@ def vector_norm(x: Any, p: float = 2, axis: Axis = None, *, keepdims: bool = Fal
     measure = norm_measure(p)
     framework = framework_of(x)
     x = framework.adopt(x, "x")
-    if is_complex(framework, x.dtype):
+    if framework.is_complex(x):
         return _complex_norm(x, p, axis, keepdims, dtype)
     widest = framework.widest_float(x)
     plan = plan_paired(framework, measure, x.shape, None, x.dtype, None, axis, keepdims, dtype, widest)

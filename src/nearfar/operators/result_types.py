@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from nearfar.frameworks.dispatch import Framework, remembered
+from nearfar.frameworks.dispatch import Framework
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _FIT_FLOAT32 = ("bool", "int8", "uint8", "int16", "uint16", "float16", "bfloat16", "float32")
@@ -39,8 +39,3 @@ def resolve_types(framework: Framework, x_dtype: Any, y_dtype: Any, dtype: Any, 
     natural = widest if x_type in _NEED_FLOAT64 or y_type in _NEED_FLOAT64 else "float32"
     result = natural if dtype is None else _requested_type(framework, dtype)
     return Types(x_type, y_type, "float64" if result == "float64" else natural, result)
-
-
-@remembered
-def is_complex(framework: Framework, dtype: Any) -> bool:
-    return framework.type_name(dtype).startswith("complex")

@@ -33,6 +33,10 @@ def widest_float(x: Array) -> str:
     return "float32" if x.is_mps else "float64"
 
 
+def is_complex(x: Array) -> bool:
+    return bool(x.dtype.is_complex)
+
+
 def _compiled() -> Any:
     # It imports the compiler, which takes seconds.
     from nearfar.frameworks.torch import compiled

@@ -11,7 +11,7 @@ from nearfar.frameworks.torch.derivatives import Gradients
 
 
 def _fields(job: Job, engine: str | None) -> list[Any]:
-    # The compiler makes floats symbolic at first, and starts again on finding that an operator wants constants.
+    # The compiler makes floats symbolic, but an operator takes only constants.
     return [guard_scalar(one) if isinstance(one, float) else one for one in library.described(job, engine)]
 
 
