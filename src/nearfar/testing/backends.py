@@ -73,7 +73,9 @@ class Backend:
         """Assert that the result, and the gradients where there are any, meet the contract. Returns the result."""
         types = tuple(type_of(one) for one in inputs)
         working = working_type(types, self.widest)
-        result_type = types[0] if operator.keeps_type else working
+        result_type = working
+        if operator.keeps_type:
+            result_type = types[0] if types[0] in FLOATS else "float32"
         out = self.call(operator, *inputs, **keywords)
         assert type_of(out) == result_type, f"result has type {type_of(out)}, expected {result_type}"
         expected.values.check(to_float64(out), working, result_type)

@@ -28,3 +28,9 @@ def identical(random: Generator, shapes: Sequence[Shape]) -> list[Floats]:
 def tied(random: Generator, shapes: Sequence[Shape]) -> list[Floats]:
     """Few distinct values: equal coordinates, tied gaps and, if vectors are short, equal and zero ones."""
     return [random.integers(-1, 2, shape).astype(np.float64) for shape in shapes]
+
+
+def vanishing(random: Generator, shapes: Sequence[Shape]) -> list[Floats]:
+    """Rows of sizes from 1 down to 1e-14, on both sides of the drop-ins' floors, and a zero row."""
+    sizes = np.append(np.logspace(0, -14, shapes[0][0] - 1), 0.0)[:, None]
+    return [array * sizes for array in normal(random, shapes)]

@@ -11,7 +11,8 @@ HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32", "float64")
 NARROW_INTEGERS = ("bool", "int8", "uint8", "int16", "uint16")
 WIDE_INTEGERS = ("int32", "uint32", "int64", "uint64")
-REALS = FLOATS + NARROW_INTEGERS + WIDE_INTEGERS
+INTEGERS = NARROW_INTEGERS + WIDE_INTEGERS
+REALS = FLOATS + INTEGERS
 
 
 class Limits(NamedTuple):

@@ -27,7 +27,7 @@ def _cosine_similarity(arrays: Arrays, upstream: Any, **axes: Any) -> Expected:
     return _paired(arrays, upstream, metric="cosine_similarity", **axes)
 
 
-def _vector_norm(arrays: Arrays, upstream: Any, p: float = 2, axis: Any = None, keepdims: bool = False) -> Expected:
+def norm_reference(arrays: Arrays, upstream: Any, p: float = 2, axis: Any = None, keepdims: bool = False) -> Expected:
     return evaluate(formulas.minkowski(p), along(axis, keepdims), arrays, upstream)
 
 
@@ -93,7 +93,7 @@ _NORM_LAYOUTS = (
     sample((9, 40), axis=1, draw=tied),
 )
 
-_ONE_SET_LAYOUTS = (
+ONE_SET_LAYOUTS = (
     sample((4, 3)),
     sample((1, 5)),
     sample((2, 1)),
@@ -109,7 +109,7 @@ _ONE_SET_LAYOUTS = (
     sample((40, 2), draw=tied),
 )
 
-_CDIST_LAYOUTS = (
+TWO_SET_LAYOUTS = (
     sample((3, 4), (2, 4)),
     sample((1, 1), (1, 1)),
     sample((1, 37), (301, 37)),
@@ -131,7 +131,6 @@ _CDIST_LAYOUTS = (
     twice((19, 33), draw=identical),
     sample((40, 2), (35, 2), draw=tied),
     sample((9, 40), (7, 40), draw=tied),
-    *_ONE_SET_LAYOUTS,
 )
 
 
@@ -184,7 +183,7 @@ NATIVE = (
     ),
     Operator(
         "vector_norm",
-        _vector_norm,
+        norm_reference,
         _NORM_LAYOUTS,
         (
             *_axis_refusals((3, 4)),
@@ -197,7 +196,7 @@ NATIVE = (
     Operator(
         "cdist",
         cdist_reference,
-        _CDIST_LAYOUTS,
+        TWO_SET_LAYOUTS + ONE_SET_LAYOUTS,
         (
             *_metric_refusals((3, 4), (2, 4)),
             Refusal(sample((4,), (2, 4)), ValueError, r"x must have shape \(..., rows, features\), got \(4,\)"),
@@ -210,7 +209,7 @@ NATIVE = (
     Operator(
         "pdist",
         pdist_reference,
-        _ONE_SET_LAYOUTS,
+        ONE_SET_LAYOUTS,
         (
             *_metric_refusals((3, 4)),
             Refusal(sample((4,)), ValueError, r"x must have shape \(..., rows, features\), got \(4,\)"),

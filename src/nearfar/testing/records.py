@@ -39,7 +39,7 @@ class Sample:
         return f"{self.draw.__name__} data of shapes {self.shapes} with {dict(self.keywords)}"
 
 
-def sample(*shapes: Shape, draw: Any = normal, transposed: bool = False, **keywords: Any) -> Sample:
+def sample(*shapes: Shape, draw: Any = normal, transposed: Any = False, **keywords: Any) -> Sample:
     return Sample(shapes, keywords, draw, transposed)
 
 

@@ -15,7 +15,7 @@ from nearfar.testing.dtypes import Floats, rounded
 from nearfar.testing.formulas import Formula
 
 Positions: TypeAlias = Floats
-Pairing: TypeAlias = Callable[..., tuple[Positions, Positions]]
+Pairing: TypeAlias = Callable[..., Sequence[Positions]]
 
 FILLER = 0  # the position of a constant that is no input's element
 
