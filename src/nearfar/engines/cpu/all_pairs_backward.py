@@ -15,14 +15,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nearfar.engines.cpu import host
-from nearfar.engines.cpu.costs import HEAVY_CYCLES, cycles_per_vector
 from nearfar.engines.cpu.flow import Variable, blocks, either, loop, repeat_while, vectors, when
 from nearfar.engines.cpu.folds import Along, Range, State, store_all
 from nearfar.engines.cpu.formulas import MERGES, Formulas, LaneOps, on_lanes
-from nearfar.engines.cpu.kernel import Call, wait_until
+from nearfar.engines.cpu.kernel import Call, wait_for
 from nearfar.engines.cpu.matrices import MIRRORED, Entries, Rows, Sizes, copy_transposed
 from nearfar.engines.cpu.memory import Pointer, on_stack
-from nearfar.engines.cpu.registers import Operand, Register, first_lanes, least, most, where
+from nearfar.engines.cpu.registers import Operand, Register, lane_numbers, least, where, word
 from nearfar.engines.cpu.shuffles import fold_lanes
 from nearfar.engines.cpu.unit_rows import row_squares
 from nearfar.metrics import angles
@@ -31,9 +30,11 @@ from nearfar.metrics.definition import Fold, Metric, Product, Values
 # Rows of x and of dx in registers: three quarters of them, as in the forward tile.
 TILE_ROWS = host.VECTOR_REGISTERS * 3 // 8
 # The pairs weighed at once. A slice of these columns, with its gradient, stays in the L1 cache.
-_PATCH_ROWS, _PATCH_COLUMNS = 48, 128
+_PATCH_ROWS, _PATCH_COLUMNS = 24, 128
 _PITCH = _PATCH_COLUMNS + 16  # not a power of two, so that rows fall in different cache sets
 MOST_BLOCK_ROWS = 384
+# Rows whose slopes join dy one after another: a longer chain would wait on its own additions.
+_CHAIN_ROWS = 3
 # A weight is a gradient over a distance. Multiplied by this, it cannot underflow for distances up to it.
 _LIFT = {"float32": 2.0**50, "float64": 2.0**500}
 
@@ -85,7 +86,7 @@ class _Side:
 
     def at(self, buffer: Pointer, row: Operand, k: Operand) -> Pointer:
         lanes = self.formulas.lanes
-        return buffer.moved(k // lanes * self.slice_bytes) + row * lanes
+        return buffer.moved(k // lanes * self.slice_bytes + row * host.VECTOR_BYTES)
 
     def pack(self, padded_count: Operand) -> State | None:
         """Returns the rows' squares if they were made unit length."""
@@ -116,8 +117,8 @@ class _Side:
             if state:
                 square, scale, along = state.totals[0][row], state.scales[0][row], Variable(formulas.zero.to("float64"))
                 for k in loop(0, self.d, lanes):
-                    part = self.at(gradient, row, k).load()
-                    along.value += where(part == 0.0, 0.0, part * self.at(self.packed, row, k).load()).to("float64")
+                    summed = self.at(gradient, row, k).load()
+                    along.value += where(summed == 0.0, 0.0, summed * self.at(self.packed, row, k).load()).to("float64")
                 total = fold_lanes(along.value, MERGES[Fold.SUM]).to(formulas.working_type)
                 radial, unit_factor = (
                     formulas.run(angles.radial_part, total, square, scale),
@@ -133,6 +134,10 @@ class _Side:
                 with when(is_first == 0):
                     part.value += (target[self.rows[0] + row] + k).load(mask)
                 (target[self.rows[0] + row] + k).store(part.value, mask)
+
+
+def one_against_many(x: Pointer, y: Rows) -> Along:
+    return Along(lambda pair: (x, y[pair]))
 
 
 @dataclass(frozen=True)
@@ -170,7 +175,7 @@ class _Block:
             slopes = formulas.run(angles.dot_slopes, x, y, items, ())
         elif product is Product.SQUARED_GAP and is_fast:
             gap = x - y
-            slopes = gap * items[0], gap * -items[0]
+            slopes = gap * items[0], -(gap * items[0])
         else:
             split = 1 + formulas.metric.scale_count
             slopes = formulas.slopes(x, y, items[split:], items[1:split])
@@ -191,18 +196,21 @@ class _Block:
             if sums_again:
                 summed = State(formulas, _PATCH_COLUMNS)
                 summed.fill(
-                    Along(lambda pair, row=row: (self.x.source[row], self.y.source[left + pair])),
+                    one_against_many(self.x.source[row], self.y.source.starting(left)),
                     right - left,
                     sizes.d,
                     True,
                 )
             for column in loop(left, right, lanes):
-                mask = first_lanes(right - column, lanes) & ~first_lanes(most(start - column, 0), lanes)
+                places = lane_numbers(lanes) + word(column - left)
+                mask = (places < word(right - left)) & (places >= word(least(start, right) - left))
+                (grad + column + _PATCH_COLUMNS).prefetch()
                 upstream, value, at = Variable((grad + column).load(mask)), None, place * _PITCH + column - left
                 with when(sizes.entries == MIRRORED):
-                    upstream.value += (mirrored + at).load(mask & ~first_lanes(most(row + 1 - column, 0), lanes))
+                    upstream.value += (mirrored + at).load(mask & (places != word(row - left)))
                 state = (formulas.zero.like(1.0),) * metric.total_count, formulas.unit_scales
                 if metric.recover:
+                    (out + column + _PATCH_COLUMNS).prefetch()
                     value = (out + column).load(mask)
                     state = formulas.recover(value)
                 items = self._items(upstream.value, summed.at(column - left) if sums_again else state, value, is_fast)
@@ -212,7 +220,7 @@ class _Block:
 
     def _accumulate(self, rows: Range, columns: Range, buffers: list[Pointer], is_fast: bool) -> None:
         formulas, lanes, x, y = self.formulas, self.formulas.lanes, self.x, self.y
-        height = 1 if not is_fast else 3 if cycles_per_vector(formulas.metric) > HEAVY_CYCLES else TILE_ROWS
+        height = 1 if not is_fast else TILE_ROWS if formulas.metric.product else TILE_ROWS // 2
         for k in loop(0, self.sizes.d, lanes):
             for top in loop(*rows, height):
                 xs = [x.at(x.packed, top - x.rows[0] + row, k).load() for row in range(height)]
@@ -220,14 +228,17 @@ class _Block:
                 for column in loop(self.sizes.first_column(top, columns[0]), columns[1]):
                     place, packed_column = (top - rows[0]) * _PITCH + column - columns[0], column - y.rows[0]
                     y_part = y.at(y.packed, packed_column, k).load()
-                    dy = y.at(y.gradient, packed_column, k).load() if y.gradient else formulas.zero
+                    dys = [y.at(y.gradient, packed_column, k).load() if y.gradient else formulas.zero]
                     for row, (x_part, dx) in enumerate(zip(xs, dxs, strict=True)):
                         items = tuple(buffer[place + row * _PITCH].spread(lanes) for buffer in buffers)
                         slopes = self._slopes(x_part, y_part, items, is_fast)
                         dx.value += slopes[0]
-                        dy += slopes[1]
+                        if row and row % _CHAIN_ROWS == 0:
+                            dys.append(slopes[1])
+                        else:
+                            dys[-1] += slopes[1]
                     if y.gradient:
-                        y.at(y.gradient, packed_column, k).store(dy)
+                        y.at(y.gradient, packed_column, k).store(sum(dys[1:], dys[0]))
                 if x.gradient:
                     for row, dx in enumerate(dxs):
                         total = x.at(x.gradient, top - x.rows[0] + row, k)
@@ -298,7 +309,7 @@ def all_pairs_backward(
             ):
                 if side.gradient:
                     counter = call.counters + (batch * blocking.item_counters + turn.counter)
-                    wait_until(lambda counter=counter, turn=turn: counter.acquire() == turn.earlier)
+                    wait_for(counter, turn.earlier)
                     item = target + (turn.copy * sizes.batches + batch) * count * sizes.d
                     side.commit(Rows(item, sizes.d * item.item_bytes), turn.is_first, factor, state)
                     counter.fetch_add(1)

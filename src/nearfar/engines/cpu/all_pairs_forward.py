@@ -139,37 +139,45 @@ class _Forward:
         )
         self.state.read(reading, tiles, (0, STRIP_ROWS * pitch), (0, d))
         for row in loop(top, bottom):
-            start, target = self.sizes.first_column(row, left), out[row]
-            mask, last = first_lanes(right - start, lanes), most(right - lanes, start)
-            for index in loop(start, right, lanes):
-                column = least(index, last)  # the last vector overlaps the one before it
-                value, suspect = finisher(
-                    (row - top) * pitch + column - left, row - strip.block_start, column - strip.task_start
-                )
-                with either(right - start >= lanes) as (whole, part):
-                    with whole:
-                        (target + column).store(value)
-                    with part:
-                        (target + column).store(value, mask)
-                if suspect is not None:
-                    with when((suspect & mask).any(), likely=False):
-                        for lane in true_lanes(suspect & mask):
-                            self._note_suspect(row, column + lane)
+            start, target, found = self.sizes.first_column(row, left), out[row], Variable(self.formulas.zero != 0.0)
+
+            def finish(column: Register, row: Register = row) -> tuple[Register, Register]:
+                place = (row - top) * pitch + column - left
+                value, suspect = finisher(place, row - strip.block_start, column - strip.task_start)
+                return value, self.formulas.zero != 0.0 if suspect is None else suspect
+
+            # A masked store is slow on AMD, so the last vector overlaps the one before it if it can.
+            for column in loop(start, right - lanes, lanes):
+                value, suspect = finish(column)
+                (target + column).store(value)
+                found.value |= suspect
+            last, mask = most(right - lanes, start), first_lanes(right - start, lanes)
+            value, suspect = finish(last)
+            with either(right - start >= lanes) as (whole, part):
+                with whole:
+                    (target + last).store(value)
+                with part:
+                    (target + last).store(value, mask)
+            with when((found.value | (suspect & mask)).any(), likely=False):
+                for column in loop(start, right, lanes):
+                    for lane in true_lanes(finish(column)[1] & first_lanes(right - column, lanes)):
+                        self._note_suspect(row, column + lane)
 
     def _redo_suspects(self, x: Rows, y: Rows, out: Entries) -> None:
-        formulas, state = self.formulas, State(self.formulas, _SINGLES)
-        (results,) = stack_rows(formulas.working_type, 1, _SINGLES)
-        for first, last in blocks(0, self.suspect_count.value, _SINGLES):
-            listed = self.suspects + 2 * first
-            state.fill(
-                Along(lambda pair, listed=listed: (x[listed[2 * pair]], y[listed[2 * pair + 1]])),
-                last - first,
-                self.sizes.d,
-            )
-            for pair in loop(0, last - first, formulas.lanes):
-                (results + pair).store(formulas.finish(*state.at(pair)))
-            for pair in loop(0, last - first):
-                out[listed[2 * pair]][listed[2 * pair + 1]] = results[pair]
+        state, listed = State(self.formulas, _SINGLES), Variable(0)
+        (results,) = stack_rows(self.formulas.working_type, 1, _SINGLES)
+
+        def rows(pair: Register) -> tuple[Register, Register]:
+            return self.suspects[2 * (listed.value + pair)], self.suspects[2 * (listed.value + pair) + 1]
+
+        for listed.value, last in blocks(0, self.suspect_count.value, _SINGLES):
+            count = last - listed.value
+            state.fill(Along(lambda pair: (x[rows(pair)[0]], y[rows(pair)[1]])), count, self.sizes.d)
+            for pair in loop(0, count, self.formulas.lanes):
+                (results + pair).store(self.formulas.finish(*state.at(pair)))
+            for pair in loop(0, count):
+                row, column = rows(pair)
+                out[row][column] = results[pair]
 
     def _charge_product(self, strip: _Strip) -> None:
         """Give the product up if its suspects cost too much. A strip's own diagonal is on credit."""

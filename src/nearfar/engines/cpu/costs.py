@@ -6,12 +6,12 @@ from llvmlite import ir
 from numba.core.compiler_lock import global_compiler_lock
 
 from nearfar.engines.cpu.formulas import Formulas
-from nearfar.engines.cpu.registers import FLOATS, builder, constant, writing
+from nearfar.engines.cpu.registers import FLOATS, constant, writing
 from nearfar.metrics.definition import Metric, Params
 
 _INSTRUCTIONS_PER_CYCLE = 6  # as emitted: a third fold away or fuse, and four run at once
-# Above this a metric is bound by its arithmetic, and unrolling would only lengthen compilation.
-HEAVY_CYCLES = 4
+_HEAVY_CYCLES = 4
+_MOST_CYCLES = 16  # the longest terms have branches, of which one runs
 
 
 @cache
@@ -20,4 +20,10 @@ def cycles_per_vector(metric: Metric) -> float:
     with global_compiler_lock, writing(function):
         formulas = Formulas(metric, "float32", Params(*(constant(value, FLOATS["float32"]) for value in Params())))
         formulas.terms(formulas.zero, formulas.zero, formulas.unit_scales)
-        return (len(builder().block.instructions) + metric.total_count) / _INSTRUCTIONS_PER_CYCLE
+        emitted = sum(len(block.instructions) for block in function.blocks)
+        return min((emitted + metric.total_count) / _INSTRUCTIONS_PER_CYCLE, _MOST_CYCLES)
+
+
+def is_heavy(metric: Metric) -> bool:
+    """Whether a term is a chain of instructions too long for the processor to overlap with the next."""
+    return cycles_per_vector(metric) > _HEAVY_CYCLES

@@ -9,14 +9,14 @@ import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import reduce
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from nearfar.engines.cpu import host
 from nearfar.engines.cpu.flow import Variable, blocks, either, loop, vectors, when
 from nearfar.engines.cpu.formulas import MERGES, Formulas
 from nearfar.engines.cpu.memory import Pointer, on_stack, stack_rows
 from nearfar.engines.cpu.registers import Operand, Register, first_lanes, least, most, unify, where
-from nearfar.engines.cpu.shuffles import fold_each
+from nearfar.engines.cpu.shuffles import column_count, columns_within, fold_each
 from nearfar.metrics.definition import Fold, Values
 
 # The most terms that are added one after another.
@@ -24,7 +24,11 @@ CHAIN = {"float32": 32, "float64": 1024}
 # Independent sums along a row, to cover the latency of an addition.
 _ALONG_SUMS = 4
 # Coordinates read side by side across pairs: few enough streams for the hardware to prefetch.
-ACROSS_DEPTH = 8
+ACROSS_DEPTH = 4
+# Rows of up to this many vectors are turned into columns, which costs less than folding their lanes.
+_SHORT_VECTORS = 2
+# A row this long is read as two streams.
+_LONG_STREAM_BYTES = 1 << 15
 
 Range: TypeAlias = tuple[Operand, Operand]
 Locate: TypeAlias = Callable[[Register], tuple[Pointer, Pointer | None]]
@@ -78,68 +82,101 @@ class Layout(Protocol):
         """Write each pair's results. The range of pairs starts at a multiple of the lane count."""
 
 
+class Spacing(NamedTuple):
+    stride: Register  # in bytes
+    end: Pointer  # masked loads are slow on AMD, so a short row reads on into whatever lies before this
+
+
 @dataclass(frozen=True)
 class Along:
     """Each vector is contiguous, and the lanes run along it. A group of rows folds its lanes together."""
 
     locate: Locate
     sums: int = _ALONG_SUMS
+    # Known if the rows are evenly spaced, which makes short ones faster to read.
+    spacings: tuple[Spacing, Spacing] | None = None
+
+    def _group(self, first: Register, members: list[Register]) -> Iterator[tuple[list[Pointer], Operand]]:
+        """For x and any y: one row for each lane, and how many items may be read from the start of each."""
+        for side, start in enumerate(filter(None, self.locate(first))):
+            if self.spacings is None:
+                yield [self.locate(first + member)[side] or start for member in members], 0
+                continue
+            stride, end = self.spacings[side]
+            rows = [start.moved(member * stride) for member in members]
+            highest = most(rows[0].as_integer(), rows[-1].as_integer())
+            yield rows, most(end.as_integer() - highest, 0) // start.item_bytes
 
     def segment(self, working_type: str) -> int:
         return CHAIN[working_type] ** 2 * host.lane_count(working_type)
 
     def fold(self, reading: Pass, pairs: Range, coordinates: Range) -> None:
-        lanes, (start, stop) = reading.formulas.lanes, coordinates
-        unfolded = [on_stack(reading.formulas.working_type, lanes, lanes) for _ in reading.results]
+        if reading.is_rare:
+            self._fold_long(reading, pairs, coordinates, 1)
+            return
+        with either(coordinates[1] - coordinates[0] <= _SHORT_VECTORS * reading.formulas.lanes) as (short, long):
+            with short:
+                self._fold_short(reading, pairs, coordinates)
+            with long:
+                self._fold_long(reading, pairs, coordinates, self.sums)
 
-        def rows(first: Register, last: Register) -> Iterator[tuple[Register, Callable[..., Values]]]:
+    def _fold_short(self, reading: Pass, pairs: Range, coordinates: Range) -> None:
+        formulas, lanes, (start, stop) = reading.formulas, reading.formulas.lanes, coordinates
+        last_group = most(pairs[1] - lanes, pairs[0])  # overlaps the one before it
+        members = [least(lane, pairs[1] - pairs[0] - 1) for lane in range(lanes)]
+        for index in loop(*pairs, lanes):
+            first, totals = least(index, last_group), reading.running()
+            scales = formulas.unit_scales if reading.scales is None else load_all(reading.scales, first)
+            sides = list(self._group(first, members))
+            width = column_count(sides[0][0][0])
+            for k in loop(start, stop, width):
+                loaded = [columns_within([row + k for row in rows], most(stop, length) - k) for rows, length in sides]
+                x_columns, y_columns, *_ = *loaded, [formulas.zero] * width
+                for offset, columns in enumerate(zip(x_columns, y_columns, strict=True)):
+                    with when(k + offset < stop):
+                        reading.add(totals, reading.terms(*columns, scales))
+            store_all(reading.results, first, values(totals))
+
+    def _fold_long(self, reading: Pass, pairs: Range, coordinates: Range, sums: int) -> None:
+        lanes = reading.formulas.lanes
+        unfolded = [on_stack(reading.formulas.working_type, lanes, lanes) for _ in reading.results]
+        for first, last in blocks(*pairs, lanes):
+            for slot in loop((last - first) * lanes, lanes * lanes, lanes):  # stale bits could be subnormal, and slow
+                store_all(unfolded, slot, (reading.start,) * len(unfolded))
             for pair in loop(first, last):
-                x, y = self.locate(pair)
                 scales = reading.formulas.unit_scales
                 if reading.scales is not None:
-                    scales = tuple(scale[pair].spread(lanes) for scale in reading.scales)
-                yield (
-                    (pair - first) * lanes,
-                    lambda k, mask, x=x, y=y, scales=scales: reading.read(x + k, y and y + k, scales, mask),
+                    scales = tuple(scale[pair] for scale in reading.scales)
+                store_all(
+                    unfolded, (pair - first) * lanes, _fold_row(reading, *self.locate(pair), scales, coordinates, sums)
                 )
-
-        for first, last in blocks(*pairs, lanes):
-            with when(last - first < lanes):  # leftover bits could be subnormal, and so slow
-                for slot in loop((last - first) * lanes, lanes * lanes, lanes):
-                    store_all(unfolded, slot, (reading.start,) * len(unfolded))
-            if reading.is_rare:
-                for slot, read in rows(first, last):
-                    store_all(unfolded, slot, _fold_row(reading, read, start, stop, 1))
-            else:
-                with either(stop - start <= lanes) as (short, long):
-                    with short:
-                        mask = first_lanes(stop - start, lanes)
-                        for slot, read in rows(first, last):
-                            store_all(unfolded, slot, read(start, mask))
-                    with long:
-                        for slot, read in rows(first, last):
-                            store_all(unfolded, slot, _fold_row(reading, read, start, stop, self.sums))
             for result, square in zip(reading.results, unfolded, strict=True):
                 each = [(square + row * lanes).load() for row in range(lanes)]
                 (result + first).store(fold_each(each, MERGES[reading.fold]))
 
 
-def _fold_row(reading: Pass, read: Callable[..., Values], start: Operand, stop: Operand, sums: int) -> Values:
-    lanes = reading.formulas.lanes
-    sums = max(1, min(sums, 6 // len(reading.results)))  # more would not fit 16 registers
-    width = sums * lanes
-    whole_stop = stop - (stop - start) % width
-    totals = reading.running()
-    for first, last in blocks(start, whole_stop, CHAIN[reading.formulas.working_type] * width):
+def _fold_row(reading: Pass, x: Pointer, y: Pointer | None, scales: Values, coordinates: Range, sums: int) -> Values:
+    lanes, (start, stop) = reading.formulas.lanes, coordinates
+    sums = min(sums, 6 // len(reading.results))  # more would not fit 16 registers
+    rounds = (stop - start) // (sums * lanes)
+    # One long stream leaves memory bandwidth unused, so half of the sums start in the middle.
+    is_split, half = (
+        (rounds * sums * host.VECTOR_BYTES >= _LONG_STREAM_BYTES) & (y is None and sums == 4),
+        sums // 2 * lanes,
+    )
+    step, second = where(is_split, half, sums * lanes), where(is_split, rounds * half, half)
+    totals, whole_stop = reading.running(), start + rounds * sums * lanes
+    for first, last in blocks(0, rounds * step, CHAIN[reading.formulas.working_type] * step):
         parts = [reading.running() for _ in range(sums)]
-        for k in loop(first, last, width):
-            for i, part in enumerate(parts):
-                reading.add(part, read(k + i * lanes, None))
+        for k in loop(start + first, start + last, step):
+            for offset, part in zip(range(0, sums * lanes, lanes), parts, strict=True):
+                at = k + offset if offset < half else k + second + (offset - half)
+                reading.add(part, reading.read(x + at, y and y + at, scales, None))
         for part in parts[1:]:
             reading.add(parts[0], values(part))
         reading.add(totals, values(parts[0]))
     for k in loop(whole_stop, stop, lanes):
-        reading.add(totals, read(k, first_lanes(stop - k, lanes)))
+        reading.add(totals, reading.read(x + k, y and y + k, scales, first_lanes(stop - k, lanes)))
     return values(totals)
 
 
@@ -174,19 +211,18 @@ class Across:
 
 
 def merging_wide(
-    reading: Pass, pairs: Range, capacity: int, start: Operand, stop: Operand, step: Operand
+    reading: Pass, pairs: Range, wide: list[Pointer], start: Operand, stop: Operand, step: Operand
 ) -> Iterator[Range]:
     """Yields each step's range, for which the caller fills `reading.results`; leaves their merge there.
 
     An empty range is yielded once, so that the results are those of folding nothing.
     """
     lanes, merge = reading.formulas.lanes, MERGES[reading.fold]
-    wide = stack_rows("float64", len(reading.results), capacity)
     for first in loop(start, most(stop, start + 1), step):
         yield first, least(first + step, stop)
         with when(stop - start > step, likely=False):
             for pair in loop(*pairs, lanes):
-                for total, result in zip(wide, reading.results, strict=True):
+                for total, result in zip(wide, reading.results, strict=False):
                     part = (result + pair).load().to("float64")
                     merged = where(first == start, part, merge((total + pair).load(lanes=lanes), part))
                     (total + pair).store(merged)
@@ -198,7 +234,8 @@ class State:
 
     def __init__(self, formulas: Formulas, capacity: int) -> None:
         metric = formulas.metric
-        self.formulas, self.capacity = formulas, capacity
+        self.formulas = formulas
+        self.wide = stack_rows("float64", max(metric.total_count, metric.scale_count), capacity)
         self.totals = stack_rows(formulas.working_type, metric.total_count, capacity)
         self.scales = stack_rows(formulas.working_type, metric.scale_count, capacity)
         # All that ordinary data needs, and the only pass that threads ever share.
@@ -213,36 +250,60 @@ class State:
 
     def read(self, reading: Pass, layout: Layout, pairs: Range, coordinates: Range) -> None:
         for segment in merging_wide(
-            reading, pairs, self.capacity, *coordinates, layout.segment(self.formulas.working_type)
+            reading, pairs, self.wide, *coordinates, layout.segment(self.formulas.working_type)
         ):
             layout.fold(reading, pairs, segment)
 
-    def complete(self, layout: Layout, count: Operand, d: Operand, needs_totals: Register | bool) -> None:
-        """After the first pass, find the scales, and fold again where they matter."""
+    def _rescale(self, layout: Layout, group: Range, d: Operand, suspect: Register) -> None:
+        """Find the suspects' scales and fold them again. The others in their vector keep their bits."""
+        formulas, first = self.formulas, group[0]
+        self.read(self._sizes(is_rare=True), layout, group, (0, d))
+        scales = tuple(where(suspect, scale, 1.0) for scale in formulas.scales(load_all(self.scales, first)))
+        store_all(self.scales, first, scales)
+        is_scaled = reduce(operator.or_, (scale != 1.0 for scale in scales))
+        with when(is_scaled.any()):  # zero vectors, the usual suspects, keep scales of 1
+            plain = load_all(self.totals, first)
+            self.read(Pass(formulas, formulas.terms, Fold.SUM, self.totals, self.scales, True), layout, group, (0, d))
+            scaled = load_all(self.totals, first)
+            store_all(self.totals, first, tuple(where(is_scaled, *both) for both in zip(scaled, plain, strict=True)))
+
+    def completed(
+        self, layout: Layout, count: Operand, d: Operand, needs_totals: Register | bool
+    ) -> Iterator[tuple[Register, Register | None, Values, Values]]:
+        """After the first pass: each vector's first pair, mask, totals and scales.
+
+        A vector that holds a suspect comes a second time, with its true scales.
+        """
         formulas, lanes = self.formulas, self.formulas.lanes
-        if formulas.metric.scaling is None:
-            return
-        scaled = Pass(formulas, formulas.terms, Fold.SUM, self.totals, self.scales, not formulas.value_is_scale)
         if formulas.value_is_scale:
             for pair in loop(0, count, lanes):
                 store_all(self.scales, pair, formulas.scales(load_all(self.scales, pair)))
             with when(unify(needs_totals)[0] != 0):
-                self.read(scaled, layout, (0, count), (0, d))
+                self.read(
+                    Pass(formulas, formulas.terms, Fold.SUM, self.totals, self.scales), layout, (0, count), (0, d)
+                )
+            for pair, mask in vectors(0, count, lanes):
+                yield pair, mask, *self.at(pair)
             return
-        for first, last in blocks(0, count, lanes):
-            store_all(self.scales, first, formulas.unit_scales)
-            suspect = formulas.suspect(load_all(self.totals, first)) & first_lanes(last - first, lanes)
-            with when(suspect.any(), likely=False):
-                self.read(self._sizes(is_rare=True), layout, (first, last), (0, d))
-                scales = tuple(where(suspect, scale, 1.0) for scale in formulas.scales(load_all(self.scales, first)))
-                store_all(self.scales, first, scales)
-                # Zero vectors, the usual suspects, keep scales of 1.
-                with when(reduce(operator.or_, (scale != 1.0 for scale in scales)).any()):
-                    self.read(scaled, layout, (first, last), (0, d))
+        found = Variable(formulas.zero != 0.0)
+        for pair, mask in vectors(0, count, lanes):
+            totals = load_all(self.totals, pair)
+            yield pair, mask, totals, tuple(scale.spread(lanes) for scale in formulas.unit_scales)
+            if formulas.metric.scaling:
+                found.value |= formulas.suspect(totals) if mask is None else formulas.suspect(totals) & mask
+        if formulas.metric.scaling:
+            with when(found.value.any(), likely=False):
+                for first, last in blocks(0, count, lanes):
+                    mask = first_lanes(last - first, lanes)
+                    suspect = formulas.suspect(load_all(self.totals, first)) & mask
+                    with when(suspect.any()):
+                        self._rescale(layout, (first, last), d, suspect)
+                        yield first, mask, *self.at(first)
 
     def fill(self, layout: Layout, count: Operand, d: Operand, needs_totals: bool = False) -> None:
         self.read(self.first_pass, layout, (0, count), (0, d))
-        self.complete(layout, count, d, needs_totals)
+        for pair, _, _, scales in self.completed(layout, count, d, needs_totals):
+            store_all(self.scales, pair, scales)
 
     def at(self, pair: Operand) -> tuple[Values, Values]:
         return load_all(self.totals, pair), load_all(self.scales, pair)

@@ -11,6 +11,11 @@ from nearfar.metrics.binding import bind
 from nearfar.metrics.definition import Fold, Metric, Params, Values
 
 
+def _unless_nan(operand: Operand, result: Register) -> Register:
+    """NaN where `operand` is. A scalar is a constant or a parameter, and never is."""
+    return where(operand != operand, operand, result) if getattr(operand, "lanes", None) else result
+
+
 class LaneOps:
     """`metrics.binding.Ops` for registers."""
 
@@ -35,11 +40,11 @@ class LaneOps:
 
     @staticmethod
     def maximum(first: Register, second: Operand) -> Register:
-        return where(first != first, first, where(first > second, first, second))
+        return _unless_nan(second, where(first < second, second, first))
 
     @staticmethod
     def minimum(first: Register, second: Operand) -> Register:
-        return where(first != first, first, where(first < second, first, second))
+        return _unless_nan(second, where(first > second, second, first))
 
     @staticmethod
     def constant(like: Register, single: float, double: float) -> Register:
@@ -73,7 +78,7 @@ class Formulas:
         self.metric, self.working_type, self.params = metric, working_type, params
         self.zero = registers.constant(0.0, FLOATS[working_type], host.lane_count(working_type))
         self.lanes = host.lane_count(working_type)
-        self.unit_scales: Values = (self.zero.like(1.0),) * metric.scale_count
+        self.unit_scales: Values = (registers.constant(1.0, FLOATS[working_type]),) * metric.scale_count
         self.value_is_scale = metric.scaling is not None and metric.scaling.suspect is None
 
     def with_default_params(self) -> "Formulas":

@@ -13,6 +13,7 @@ _is_arm = platform.machine().lower() in ("arm64", "aarch64")
 VECTOR_BYTES = 64 if "avx512bw" in _present else 32 if "avx2" in _present else 16
 VECTOR_REGISTERS = 32 if _is_arm or VECTOR_BYTES == 64 else 16
 CONVERTS_HALVES = _is_arm or "f16c" in _present
+FUSES_PRODUCTS = _is_arm or "fma" in _present
 CACHE_LINE = 64
 
 ITEM_BYTES = {

@@ -39,9 +39,9 @@ def encode_plan(tasks: int, params: Params, fields: Sequence[int], table: Any = 
     return np.concatenate([plan, np.ravel(table)]) if len(table) else plan
 
 
-def wait_until(condition: Callable[[], Register]) -> None:
-    """For what a running task will bring about. Yielding lets it run if it has lost its core."""
-    for _ in repeat_while(lambda: ~condition()):
+def wait_for(counter: Pointer, count: Register) -> None:
+    """Until running tasks have brought the counter to `count`. Yielding lets one run that has lost its core."""
+    for _ in repeat_while(lambda: counter.acquire() != count):
         call("SwitchToThread" if os.name == "nt" else "sched_yield", ir.IntType(32))
 
 
@@ -81,7 +81,7 @@ class Call:
             yield task.value
             done.fetch_add(1)
             task.value = upcoming.fetch_add(1)
-        wait_until(lambda: done.acquire() == count)
+        wait_for(done, count)
 
 
 def scratch_array(team_size: int, byte_count: int) -> Any:
@@ -173,8 +173,8 @@ def compiled(write: Callable[..., None], *variant: Any) -> Callable[..., None]:
     with suppress(RuntimeError):  # no folder can be written, so each process compiles for itself
         dispatcher.enable_caching()
     kernel: Callable[..., None] = dispatcher.compile((_ADDRESS,) * (2 + ARRAY_COUNT))
-    _dispatchers.append(dispatcher)
+    dispatchers.append(dispatcher)
     return kernel
 
 
-_dispatchers: list[Any] = []  # they own the kernels' code
+dispatchers: list[Any] = []  # they own the kernels' code

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from nearfar.engines.cpu.flow import blocks, either, loop, when
 from nearfar.engines.cpu.memory import Pointer
 from nearfar.engines.cpu.registers import Operand, Register, most, where
-from nearfar.engines.cpu.shuffles import transpose
+from nearfar.engines.cpu.shuffles import column_count, load_columns
 
 # Which entries a job has: all, those from the diagonal up and their mirror images, or those above it.
 FULL, MIRRORED, CONDENSED = 0, 1, 2
@@ -83,8 +83,11 @@ def copy_transposed(
             is_square = (right - left == lanes) & (bottom - top == lanes)
             with when(corners[0] | corners[1]), either(is_square & corners[0] & corners[1]) as (whole, ragged):
                 with whole:
-                    for j, column in enumerate(transpose([(source[top + i] + left).load() for i in range(lanes)])):
-                        (target[left + j] + top).store(column)
+                    for first in range(0, lanes, column_count(source.first)):
+                        for j, column in enumerate(
+                            load_columns([source[top + i] + left + first for i in range(lanes)])
+                        ):
+                            (target[left + first + j] + top).store(column)
                 with ragged:
                     for row in loop(top, bottom):
                         for column in loop(left, right):

@@ -8,7 +8,19 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from nearfar.engines.cpu import host
-from nearfar.engines.cpu.registers import FLOATS, INDEX, Operand, Register, builder, call, shaped, unify, where
+from nearfar.engines.cpu.registers import (
+    FLOATS,
+    INDEX,
+    Operand,
+    Register,
+    builder,
+    call,
+    constant,
+    joined,
+    shaped,
+    unify,
+    where,
+)
 
 BYTE_POINTER = ir.IntType(8).as_pointer()
 _SHORT, _WORD, _SINGLE = ir.IntType(16), ir.IntType(32), FLOATS["float32"]
@@ -108,6 +120,10 @@ class Pointer:
             )
         return _decode(stored, self.stored_type, self.working_type) if self.working_type else stored
 
+    def zero(self) -> Register:
+        """A vector like those that `load` gives."""
+        return constant(0.0, FLOATS[self.working_type or self.stored_type], self.lanes)
+
     def load(self, mask: Register | None = None, lanes: int | None = None) -> Register:
         """One vector. Lanes outside `mask` are zero, and their memory is not touched."""
         return self._read(lanes or self.lanes, mask)
@@ -121,7 +137,7 @@ class Pointer:
             call("llvm.masked.store", ir.VoidType(), stored, address, _WORD(1), mask.value, overloads=[kind])
 
     def __getitem__(self, index: Operand) -> Register:
-        return (self + index)._read(None, None)
+        return self.moved(index * self.item_bytes)._read(None, None)
 
     def __setitem__(self, index: Operand, value: Operand) -> None:
         (self + index).store(unify(value)[0])
@@ -135,6 +151,13 @@ class Pointer:
 
     def acquire(self) -> Register:
         return Register(builder().load_atomic(self._typed(None)[0], "acquire", 8))
+
+
+def load_joined(pieces: list[Pointer], lanes: int, mask: Register | None) -> Register:
+    """One vector made of `lanes` items from each pointer."""
+    stored_type, working_type = pieces[0].stored_type, pieces[0].working_type
+    stored = joined([piece.holding(stored_type).load(mask, lanes) for piece in pieces])
+    return _decode(stored, stored_type, working_type or stored_type)
 
 
 def pointer_at(address: Register) -> Pointer:

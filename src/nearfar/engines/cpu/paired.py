@@ -11,7 +11,7 @@ from nearfar.engines.cpu import host, threads
 from nearfar.engines.cpu.costs import cycles_per_vector
 from nearfar.engines.cpu.gradients import narrowed, storage
 from nearfar.engines.cpu.kernel import compiled, encode_plan
-from nearfar.engines.cpu.paired_kernels import UNIT_CAPACITY, Geometry, paired_backward, paired_forward
+from nearfar.engines.cpu.paired_kernels import Geometry, paired_backward, paired_forward, unit_capacity
 from nearfar.engines.cpu.paired_layout import Layout, Run, find_layout
 from nearfar.engines.job import Array, Job, Shape
 from nearfar.metrics.catalogue import METRICS
@@ -32,11 +32,12 @@ def _coordinate(x: Value, y: Value, scales: Values, params: Params) -> Values:
 _SUM = replace(METRICS["cityblock"], name="sum", terms=_coordinate)
 
 
-def _geometry(layout: Layout, lanes: int) -> Geometry:
+def _geometry(layout: Layout, working_type: str) -> Geometry:
+    lanes, capacity = host.lane_count(working_type), unit_capacity(working_type)
     group_pairs, d = layout.pairs.length, layout.coordinates.length
     groups = math.prod(group.length for group in layout.groups)
     task_items = min(max(groups * group_pairs * d // _TASKS, _LEAST_TASK_ITEMS), _MOST_TASK_ITEMS)
-    wanted = UNIT_CAPACITY if layout.is_across else min(max(task_items // max(d, 1), 1), UNIT_CAPACITY)
+    wanted = capacity if layout.is_across else min(max(task_items // max(d, 1), 1), capacity // 4)
     unit_pairs = -(-group_pairs // -(-group_pairs // wanted))
     if unit_pairs > lanes:
         unit_pairs = -(-unit_pairs // lanes) * lanes
@@ -57,6 +58,8 @@ def _geometry(layout: Layout, lanes: int) -> Geometry:
         task_units=max(task_items // unit_items, 1) if pieces == 1 else 1,
         pieces=pieces,
         piece_length=piece_length,
+        x_extent=layout.extent(0),
+        y_extent=layout.extent(1),
     )
 
 
@@ -72,7 +75,7 @@ class _Launch:
         else:
             self.layout = find_layout(job, x_strides, y_strides)
         layout = self.layout
-        self.geometry = geometry = _geometry(layout, lanes)
+        self.geometry = geometry = _geometry(layout, job.working_type)
         tasks = -(-geometry.units // geometry.task_units) * geometry.pieces if math.prod(job.out_shape) else 0
         self.plan = encode_plan(tasks, job.params, geometry, layout.groups[::-1])
         item_bytes = sum(host.ITEM_BYTES[name] for name in (job.x_type, job.y_type) if name)
@@ -157,7 +160,7 @@ def backward(
         (kind if math.prod(shape) == size else job.working_type) if needed else None
         for needed, (shape, kind) in zip(needs, inputs, strict=True)
     ]
-    wholes = [kind and launch.empty_gradient(kind) for kind in types]
+    wholes = [launch.empty_gradient(kind) if kind else None for kind in types]
     kernel = compiled(paired_backward, job.metric, job.working_type, job.x_type, job.y_type, *types)
     launch.run(kernel, x, y, launch.reordered(grad, True), launch.reordered(residual, True), *wholes, None)
     dx, dy = (

@@ -1,7 +1,7 @@
 """The kernels for matched vectors: one fused pass forward, and one backward.
 
 Pairs come in *groups*, within which they are evenly spaced, and a *unit* is a run of one group's
-pairs whose state fits the L1 cache. A task takes several units or, where there are too few to
+pairs whose state stays cached. A task takes several units or, where there are too few to
 share out, one *piece* of a unit's coordinates.
 """
 
@@ -11,19 +11,21 @@ from typing import NamedTuple
 
 from nearfar.engines.cpu import folds, host
 from nearfar.engines.cpu.flow import Variable, blocks, either, loop, vectors, when
-from nearfar.engines.cpu.folds import Across, Along, Pass, Range, State, load_all, merging_wide, store_all
+from nearfar.engines.cpu.folds import Across, Along, Pass, Range, Spacing, State, load_all, merging_wide, store_all
 from nearfar.engines.cpu.formulas import Formulas
 from nearfar.engines.cpu.kernel import Call
 from nearfar.engines.cpu.memory import Pointer, stack_rows
 from nearfar.engines.cpu.registers import Operand, Register, first_lanes, least, where
 from nearfar.metrics.definition import Metric, Values
 
-# The most pairs in a unit. Across pairs that makes runs of a page or more, which prefetch well.
-UNIT_CAPACITY = 1024
+
+def unit_capacity(working_type: str) -> int:
+    """The most pairs in a unit. Across pairs that makes runs of several pages, which prefetch well."""
+    return (16 << 10) // host.ITEM_BYTES[working_type]
 
 
 class Geometry(NamedTuple):
-    """Strides are in bytes. The plan's table holds (length, x stride, y stride) for each group axis, innermost first."""
+    """Strides are in bytes. The plan's table has (length, x stride, y stride) for each group axis, innermost first."""
 
     is_across: Operand
     d: Operand
@@ -40,6 +42,8 @@ class Geometry(NamedTuple):
     task_units: Operand
     pieces: Operand
     piece_length: Operand
+    x_extent: Operand  # from the first item to the one highest in memory
+    y_extent: Operand
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ class _Unit:
     piece: Register
     x: Pointer
     y: Pointer | None
+    spacings: tuple[Spacing, Spacing]
 
     @property
     def offset(self) -> Operand:
@@ -67,7 +72,10 @@ class _Unit:
     @property
     def along(self) -> Along:
         x, y, geometry = self.x, self.y, self.geometry
-        return Along(lambda pair: (x.moved(pair * geometry.x_stride), y and y.moved(pair * geometry.y_stride)))
+        return Along(
+            lambda pair: (x.moved(pair * geometry.x_stride), y and y.moved(pair * geometry.y_stride)),
+            spacings=self.spacings,
+        )
 
     @property
     def across(self) -> Across:
@@ -79,14 +87,19 @@ class _Unit:
         return where(self.geometry.is_across != 0, self.across.segment(working_type), self.along.segment(working_type))
 
     def fold(self, reading: Pass, pairs: Range, coordinates: Range) -> None:
-        with either(self.geometry.is_across != 0) as branches:
-            for branch, layout in zip(branches, (self.across, self.along), strict=True):
-                with branch:
-                    layout.fold(reading, pairs, coordinates)
+        with either(self.geometry.is_across != 0) as (across, along):
+            with across:
+                self.across.fold(reading, pairs, coordinates)
+            with along:
+                self.along.fold(reading, pairs, coordinates)
 
 
 def _units(call: Call, working_type: str, x_type: str, y_type: str | None) -> Iterator[_Unit]:
     geometry, axes = call.fields(Geometry)
+    spacings = (
+        Spacing(geometry.x_stride, call.arrays[0].moved(geometry.x_extent)),
+        Spacing(geometry.y_stride, call.arrays[1].moved(geometry.y_extent)),
+    )
     for task in call.tasks():
         start = task // geometry.pieces * geometry.task_units
         for number in loop(start, least(start + geometry.task_units, geometry.units)):
@@ -104,12 +117,12 @@ def _units(call: Call, working_type: str, x_type: str, y_type: str | None) -> It
             x = call.arrays[0].holding(x_type, working_type).moved(x_offset.value)
             y = call.arrays[1].holding(y_type, working_type).moved(y_offset.value) if y_type else None
             count = least(geometry.unit_pairs, geometry.group_pairs - first)
-            yield _Unit(geometry, number, group, first, count, task % geometry.pieces, x, y)
+            yield _Unit(geometry, number, group, first, count, task % geometry.pieces, x, y, spacings)
 
 
-def _merge_pieces(call: Call, unit: _Unit, reading: Pass, partial: Pointer) -> Register:
+def _merge_pieces(call: Call, unit: _Unit, state: State, partial: Pointer) -> Register:
     """Leave this piece's results in `partial`. The last piece to finish merges them all, in a fixed order."""
-    geometry, lanes, results = unit.geometry, reading.formulas.lanes, reading.results
+    geometry, lanes, reading, results = unit.geometry, state.formulas.lanes, state.first_pass, state.first_pass.results
     length = (geometry.unit_pairs + lanes - 1) & -lanes
 
     def copy(source: list[Pointer], target: list[Pointer]) -> None:
@@ -124,7 +137,7 @@ def _merge_pieces(call: Call, unit: _Unit, reading: Pass, partial: Pointer) -> R
     copy(results, saved(unit.piece))
     is_last: Register = (call.counters + unit.number).fetch_add(1) == geometry.pieces - 1
     with when(is_last):
-        for piece, _ in merging_wide(reading, (0, unit.count), UNIT_CAPACITY, 0, geometry.pieces, 1):
+        for piece, _ in merging_wide(reading, (0, unit.count), state.wide, 0, geometry.pieces, 1):
             copy(saved(piece), results)
     return is_last
 
@@ -133,17 +146,15 @@ def paired_forward(call: Call, metric: Metric, working_type: str, x_type: str, y
     """Arrays: x, y, the result, the state to keep or None, and room for the pieces' results."""
     formulas = Formulas(metric, working_type, call.params(working_type))
     out, kept, partial = (array.holding(working_type) for array in call.arrays[2:5])
-    state = State(formulas, UNIT_CAPACITY)
+    state = State(formulas, unit_capacity(working_type))
     keeps = kept.as_integer() != 0
     for unit in _units(call, working_type, x_type, y_type):
         state.read(state.first_pass, unit, (0, unit.count), unit.coordinates)
         is_whole = Variable(unit.geometry.pieces == 1)
         with when(~is_whole.value):
-            is_whole.value = _merge_pieces(call, unit, state.first_pass, partial)
+            is_whole.value = _merge_pieces(call, unit, state, partial)
         with when(is_whole.value):
-            state.complete(unit, unit.count, unit.geometry.d, needs_totals=keeps)
-            for pair, mask in vectors(0, unit.count, formulas.lanes):
-                totals, scales = state.at(pair)
+            for pair, mask, totals, scales in state.completed(unit, unit.count, unit.geometry.d, keeps):
                 (out + (unit.offset + pair)).store(formulas.finish(totals, scales), mask)
                 with when(keeps):
                     for row, part in enumerate(totals + scales):
@@ -163,7 +174,7 @@ def _weigh(formulas: Formulas, unit: _Unit, grad: Pointer, kept: Pointer) -> tup
             )
         totals, scales = state[: metric.total_count], state[metric.total_count :]
         items = (upstream, *scales, *formulas.weights(upstream, totals, scales))
-        buffers = stack_rows(formulas.working_type, len(items), UNIT_CAPACITY)
+        buffers = stack_rows(formulas.working_type, len(items), unit_capacity(formulas.working_type))
         store_all(buffers, pair, items)
     return buffers, 1 + metric.scale_count
 

@@ -31,7 +31,13 @@ class Layout:
 
     def copied(self, array: Array, side: int) -> Array:
         shape = self.copies[side]
-        return array if shape is None else np.broadcast_to(array, shape).transpose(self.order).copy()
+        if shape is None:
+            return array
+        return np.broadcast_to(array, self.whole)[tuple(map(slice, shape))].transpose(self.order).copy()
+
+    def extent(self, side: int) -> int:
+        """Bytes from an input's first item to the start of the one highest in memory."""
+        return sum((run.length - 1) * max(run[1 + side], 0) for run in (*self.groups, self.pairs, self.coordinates))
 
 
 def _strides(shape: Shape, strides: Shape, whole: Shape) -> Shape:

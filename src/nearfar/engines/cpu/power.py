@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nearfar.engines.cpu.registers import FLOATS, Operand, Register, unify, where
+from nearfar.engines.cpu.flow import Variable, either
+from nearfar.engines.cpu.registers import FLOATS, Register, where
 
 
 class _Format(NamedTuple):
@@ -45,16 +46,20 @@ def _polynomial(coefficients: list[float], x: Register) -> Register:
 
 
 def _log2(base: Register, form: _Format) -> tuple[Register, Register]:
-    """The logarithm as a whole number, and the rest, which is at most 1/2 in size."""
-    is_subnormal = base < 2.0 ** (2 - form.largest_exponent)
-    bits = where(is_subnormal, base * 2.0**form.fraction_bits, base).bits()
-    power_of_two = (bits - base.like(math.sqrt(0.5)).bits()) >> form.fraction_bits
-    mantissa = (bits - (power_of_two << form.fraction_bits)).cast("bitcast", base.element)
-    whole = _small_integer_as_float(power_of_two, base, form) - where(is_subnormal, base.like(form.fraction_bits), 0.0)
-    whole = where(base == 0.0, -math.inf, where(base < math.inf, whole, base))
+    """The logarithm of a normal number as a whole number, and the rest, which is at most 1/2 in size."""
+    power_of_two = (base.bits() - base.like(math.sqrt(0.5)).bits()) >> form.fraction_bits
+    mantissa = (base.bits() - (power_of_two << form.fraction_bits)).cast("bitcast", base.element)
     ratio = (mantissa - 1.0) / (mantissa + 1.0)
     widest = ((math.sqrt(2) - 1) / (math.sqrt(2) + 1)) ** 2
-    return whole, ratio * _polynomial(_fit(_log_series, form.log_degree, 0.0, widest), ratio * ratio)
+    rest = ratio * _polynomial(_fit(_log_series, form.log_degree, 0.0, widest), ratio * ratio)
+    return _small_integer_as_float(power_of_two, base, form), rest
+
+
+def _any_log2(base: Register, form: _Format) -> tuple[Register, Register]:
+    is_subnormal = base < 2.0 ** (2 - form.largest_exponent)
+    whole, rest = _log2(where(is_subnormal, base * 2.0**form.fraction_bits, base), form)
+    whole -= where(is_subnormal, base.like(form.fraction_bits), 0.0)
+    return where(base == 0.0, -math.inf, where(base < math.inf, whole, base)), rest
 
 
 def _rounder(like: Register, form: _Format) -> Register:
@@ -70,11 +75,16 @@ def _small_integer_as_float(integer: Register, like: Register, form: _Format) ->
     return result
 
 
-def power(base: Register, exponent: Operand) -> Register:
-    """For base >= 0 and exponent != 0. A result below the normal range is 0."""
-    base, exponent = unify(base, exponent)
+def power(base: Register, exponent: Register) -> Register:
+    """For base >= 0 and a scalar exponent != 0. A result below the normal range is 0."""
     form = _SINGLE if base.element == FLOATS["float32"] else _DOUBLE
-    whole, rest = _log2(base, form)
+    parts = Variable(base), Variable(base)
+    # Read as normal numbers, 0 is tiny and infinity and NaN are huge, which a power of 1 or more keeps so.
+    with either(exponent >= 1.0) as branches:
+        for branch, log2 in zip(branches, (_log2, _any_log2), strict=True):
+            with branch:
+                parts[0].value, parts[1].value = log2(base, form)
+    whole, rest = (part.value for part in parts)
     logarithm = exponent * (whole + rest)
     rounder = _rounder(base, form)
     rounded = logarithm + rounder
@@ -82,5 +92,5 @@ def power(base: Register, exponent: Operand) -> Register:
     fraction = (exponent * whole - (rounded - rounder)) + exponent * rest
     mantissa = 1.0 + fraction * _polynomial(_fit(_exp_series, form.exp_degree, -0.5, 0.5), fraction)
     result = (mantissa.bits() + (rounded.bits() << form.fraction_bits)).cast("bitcast", base.element)
-    result = where(logarithm < float(form.largest_exponent), result, logarithm + math.inf)
+    result = where(logarithm < float(form.largest_exponent), result, base + math.inf)
     return where(logarithm < 2.0 - form.largest_exponent, 0.0, result)

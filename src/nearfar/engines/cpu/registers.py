@@ -75,9 +75,21 @@ class Register:
         self.lanes: int | None = value.type.count if isinstance(value.type, ir.VectorType) else None
         self.element = value.type.element if self.lanes else value.type
         self.is_float = not isinstance(self.element, ir.IntType)
+        # Set on a product of floats, which a sum then fuses. LLVM would not for a product used twice.
+        self.factors: tuple[Register, Operand] | None = None
 
-    __add__ = __radd__ = _arithmetic("add", "fadd")
-    __mul__ = __rmul__ = _arithmetic("mul", "fmul")
+    def __add__(self, other: Operand) -> Any:
+        for product, addend in ((other, self), (self, other)):
+            if isinstance(product, Register) and product.factors:
+                return product.factors[0].apply("fmuladd", product.factors[1], addend)
+        return _arithmetic("add", "fadd")(self, other)
+
+    def __mul__(self, other: Operand) -> "Register":
+        product: Register = _arithmetic("mul", "fmul")(self, other)
+        product.factors = (self, other) if self.is_float else None
+        return product
+
+    __radd__, __rmul__ = __add__, __mul__
     __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", swapped=True)
     __truediv__, __rtruediv__ = _arithmetic("", "fdiv"), _arithmetic("", "fdiv", swapped=True)
     __floordiv__, __mod__ = _arithmetic("udiv"), _arithmetic("urem")  # of values that are not negative
@@ -87,8 +99,10 @@ class Register:
     __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
     __eq__, __ne__ = _comparison("=="), _comparison("!=")
 
-    def __neg__(self) -> "Register":
-        return Register(builder().fneg(self.value, flags=["contract"]) if self.is_float else builder().neg(self.value))
+    def __neg__(self) -> Any:
+        if self.factors:
+            return -self.factors[0] * self.factors[1]
+        return Register(builder().fneg(self.value) if self.is_float else builder().neg(self.value))
 
     def __invert__(self) -> "Register":
         return Register(builder().not_(self.value))
@@ -168,8 +182,24 @@ def shuffle(first: Register, second: Register, picks: Sequence[int]) -> Register
     return Register(builder().shuffle_vector(first.value, second.value, mask))
 
 
+def joined(parts: Sequence[Register]) -> Register:
+    """Vectors laid end to end. Their number is a power of two."""
+    if len(parts) == 1:
+        return parts[0]
+    first, second = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
+    return shuffle(first, second, range(2 * (first.lanes or 1)))
+
+
+def word(index: Register) -> Register:
+    """An index in 32 bits, to compare with `lane_numbers`."""
+    return index.cast("trunc", ir.IntType(32))
+
+
+def lane_numbers(lanes: int) -> Register:
+    return Register(ir.Constant(ir.VectorType(ir.IntType(32), lanes), list(range(lanes))))
+
+
 def first_lanes(count: Operand, lanes: int) -> Register:
     """True in the lanes below `count`."""
-    numbers = Register(ir.Constant(ir.VectorType(ir.IntType(32), lanes), list(range(lanes))))
-    mask: Register = numbers < least(count, lanes).cast("trunc", ir.IntType(32))
+    mask: Register = lane_numbers(lanes) < word(least(count, lanes))
     return mask

@@ -1,13 +1,14 @@
-"""Moves between lanes: a square transpose, and the fold of each of several vectors into one lane.
+"""Moves between lanes: rows into columns, and the fold of each of several vectors into one lane.
 
-Both exchange blocks of lanes in stages. The early stages stay within 128 bits, where x86 shuffles
-are cheapest.
+Shuffles within 128 bits are the cheap ones on x86, so both do as much as they can with those.
 """
 
 from collections.abc import Callable
 
 from nearfar.engines.cpu import host
-from nearfar.engines.cpu.registers import Register, shuffle
+from nearfar.engines.cpu.flow import Variable, either
+from nearfar.engines.cpu.memory import Pointer, load_joined
+from nearfar.engines.cpu.registers import Register, first_lanes, shuffle
 
 
 def _exchange(first: Register, second: Register, stage: int) -> tuple[Register, Register]:
@@ -26,15 +27,33 @@ def _exchange(first: Register, second: Register, stage: int) -> tuple[Register, 
     return shuffle(first, second, picks), shuffle(first, second, [pick + block for pick in picks])
 
 
-def transpose(rows: list[Register]) -> list[Register]:
-    """As many vectors as each has lanes."""
-    rows = list(rows)
-    for stage in range(len(rows).bit_length() - 1):
-        for low in range(len(rows)):
+def column_count(rows: Pointer) -> int:
+    """How many coordinates `load_columns` gives: 128 bits of them."""
+    return rows.lanes * 16 // host.VECTOR_BYTES
+
+
+def load_columns(rows: list[Pointer], mask: Register | None = None) -> list[Register]:
+    """The first few coordinates of one row for each lane, as a vector for each coordinate."""
+    width = column_count(rows[0])
+    columns = [load_joined(rows[first::width], width, mask) for first in range(width)]
+    for stage in range(width.bit_length() - 1):
+        for low in range(width):
             high = low | (1 << stage)
             if low != high:
-                rows[low], rows[high] = _exchange(rows[low], rows[high], stage)
-    return rows
+                columns[low], columns[high] = _exchange(columns[low], columns[high], stage)
+    return columns
+
+
+def columns_within(rows: list[Pointer], readable: Register) -> list[Register]:
+    """`load_columns`, reading no more than `readable` items of each row."""
+    width = column_count(rows[0])
+    columns, masks = [Variable(rows[0].zero()) for _ in range(width)], (None, first_lanes(readable, width))
+    with either(readable >= width) as branches:
+        for branch, mask in zip(branches, masks, strict=True):
+            with branch:
+                for column, loaded in zip(columns, load_columns(rows, mask), strict=True):
+                    column.value = loaded
+    return [column.value for column in columns]
 
 
 def fold_each(rows: list[Register], merge: Callable[[Register, Register], Register]) -> Register:

@@ -9,17 +9,17 @@ import math
 from dataclasses import dataclass
 
 from nearfar.engines.cpu import host
-from nearfar.engines.cpu.costs import HEAVY_CYCLES, cycles_per_vector
+from nearfar.engines.cpu.costs import is_heavy
 from nearfar.engines.cpu.flow import Variable, blocks, loop, vectors, when
 from nearfar.engines.cpu.folds import CHAIN, Pass, Range, load_all, store_all, values
 from nearfar.engines.cpu.formulas import MERGES, Formulas, LaneOps
 from nearfar.engines.cpu.matrices import Rows
 from nearfar.engines.cpu.memory import Pointer
-from nearfar.engines.cpu.registers import Operand, Register, first_lanes, least, most, where
-from nearfar.engines.cpu.shuffles import fold_lanes, transpose
+from nearfar.engines.cpu.registers import Operand, Register, first_lanes, joined, least, most, shuffle, where
+from nearfar.engines.cpu.shuffles import column_count, fold_lanes, load_columns
 from nearfar.engines.cpu.unit_rows import row_squares
 from nearfar.metrics import angles
-from nearfar.metrics.definition import Fold, Product
+from nearfar.metrics.definition import Fold, Product, Values
 
 # Three quarters of the registers hold totals; the rest hold a panel's vectors, x and a difference.
 PANEL_VECTORS = 2
@@ -42,18 +42,18 @@ def strip_slots(working_type: str) -> int:
 
 def product_roundings(working_type: str, d: int) -> tuple[int, int]:
     """The most roundings that a term of a tile's total, and of a packed row's square, passes through."""
-    chunk, chain, lanes = CHUNK[working_type], CHAIN[working_type], host.lane_count(working_type)
+    chunk, chain = CHUNK[working_type], CHAIN[working_type]
     in_float64 = working_type == "float64"
     segments = d // (chunk * chain) if in_float64 else d > chunk * chain
-    return min(d, chunk) + min(d // chunk, chain) + segments, lanes + 1 + (d // lanes if in_float64 else 0)
+    return min(d, chunk) + min(d // chunk, chain) + segments, 3 + d // 2 if in_float64 else 5
 
 
 def find_centre(centre: Pointer, rows: Rows, count: Register, d: Register, wanted: Register) -> None:
     """The mean of some evenly spaced rows, their non-finite coordinates aside; zero unless `wanted`."""
     step = most(count // _CENTRE_ROWS, 1)
-    share = 1.0 / ((count + step - 1) // step).cast("sitofp", centre.load().element)
+    share = 1.0 / ((count + step - 1) // step).cast("sitofp", centre.zero().element)
     for k, mask in vectors(0, d, centre.lanes):
-        total = Variable(share.like(0.0).spread(centre.lanes))
+        total = Variable(centre.zero())
         for row in loop(0, where(wanted, count, 0), step):
             part = (rows[row] + k).load(mask)
             total.value += where(LaneOps.abs(part) < math.inf, part, 0.0) * share
@@ -72,7 +72,7 @@ class Panels:
     d: Register
 
     def panel(self, row: Operand) -> Pointer:
-        return self.data + row // self.rows * self.slots * self.d
+        return self.data.moved(row // self.rows * self.slots * self.d * self.data.item_bytes)
 
     def pack(self, source: Rows, count: Register, centre: Pointer) -> None:
         """Centred rows for a squared gap, and unit rows for an angle. The last row fills spare lanes.
@@ -93,17 +93,14 @@ class Panels:
                     floored = formulas.run(angles.floored_square, square, scale)
                     # Exactly 1 for a unit row and 0 for a zero row, whatever the rounding of its lanes.
                     wide_square.value = where(square == 0.0, 0.0, square / floored).to("float64")
-                for k, mask in vectors(0, self.d, lanes):
-                    loaded = [(row + k).load(mask) for row in rows]
-                    if product is Product.SQUARED_GAP:
-                        loaded = [row - (centre + k).load() for row in loaded]
-                    columns = transpose(loaded + loaded[-1:] * (lanes - len(loaded)))
+                for k, mask in vectors(0, self.d, column_count(source.first)):
+                    columns = load_columns([row + k for row in rows + rows[-1:] * (lanes - len(rows))], mask)
                     if product is Product.ANGLE:
                         columns = [column * (1.0 / scale) * factor for column in columns]
                     if product is Product.SQUARED_GAP:
-                        wide_square.value += sum((one * one for one in columns[1:]), columns[0] * columns[0]).to(
-                            "float64"
-                        )
+                        columns = [column - centre[k + offset] for offset, column in enumerate(columns)]
+                        square = sum((column * column for column in columns[1:]), columns[0] * columns[0])
+                        wide_square.value += square.to("float64")
                     for offset, column in enumerate(columns):
                         (target + (k + offset) * self.slots).store(column)
                 (self.squares + (first + slot)).store(wide_square.value)
@@ -120,7 +117,7 @@ class Panels:
 
 @dataclass(frozen=True)
 class Tiles:
-    """A `folds.Layout` for one strip against a run of panels. Pair `row * pitch + column` is that of the run's column."""
+    """A `folds.Layout` for one strip against a run of panels. Its pairs are numbered `row * pitch + column`."""
 
     strip: Pointer
     row_count: Register
@@ -133,29 +130,46 @@ class Tiles:
     def segment(self, working_type: str) -> int:
         return CHUNK[working_type] * CHAIN[working_type]
 
+    def _terms(self, reading: Pass, xs: list[Register], ys: list[Register]) -> list[Values]:
+        """For each x and, within that, each y."""
+        formulas, lanes = reading.formulas, reading.formulas.lanes
+        if not is_heavy(formulas.metric):
+            terms = [reading.terms(x, y, formulas.unit_scales) for x in xs for y in ys]
+            if reading.fold is Fold.SUM and host.FUSES_PRODUCTS:
+                # AMD adds and multiplies on different units, and the adders have the differences to take.
+                one = where(self.d >= 0, formulas.zero.like(1.0), 0.0)
+                return [tuple(term if term.factors else term * one for term in each) for each in terms]
+            return terms
+        # As one wide vector, the long chains of a heavy term interleave, and share their constants.
+        wide = reading.terms(joined([x for x in xs for _ in ys]), joined(ys * len(xs)), formulas.unit_scales)
+        starts = range(0, len(xs) * len(ys) * lanes, lanes)
+        return [tuple(shuffle(term, term, range(start, start + lanes)) for term in wide) for start in starts]
+
     def fold(self, reading: Pass, pairs: Range, coordinates: Range) -> None:
-        formulas = reading.formulas
+        formulas, metric, (start, stop) = reading.formulas, reading.formulas.metric, coordinates
         lanes, width, slots = formulas.lanes, panel_rows(formulas.working_type), strip_slots(formulas.working_type)
-        is_heavy = cycles_per_vector(formulas.metric) > HEAVY_CYCLES
-        height = 2 if is_heavy else STRIP_ROWS // len(reading.results)
-        start, stop = coordinates
+        # Any term but a product needs registers of its own.
+        height = 2 if is_heavy(metric) else STRIP_ROWS if metric.product else STRIP_ROWS // (1 + len(reading.results))
         for column in loop(*self.columns, width):
             panel = self.panels + column * self.d
             for top in loop(0, self.row_count, height) if height < STRIP_ROWS else (0,):
                 for row in range(height):
                     for offset in range(0, PANEL_VECTORS * host.VECTOR_BYTES, host.CACHE_LINE):
                         (self.out[top + row] + column).moved(offset).prefetch(for_writing=True)
+                places = [
+                    (top + row) * self.pitch + column + part for row in range(height) for part in range(0, width, lanes)
+                ]
                 for first in loop(start, most(stop, start + 1), CHUNK[formulas.working_type]):
-                    totals = {(row, part): reading.running() for row in range(height) for part in range(PANEL_VECTORS)}
+                    totals = [reading.running() for _ in places]
                     for k in loop(first, least(first + CHUNK[formulas.working_type], stop)):
-                        ys = [(panel + (k * width + part * lanes)).load() for part in range(PANEL_VECTORS)]
-                        for row in range(height):
-                            x = self.strip[k * slots + top + row].spread(lanes)
-                            for part, y in enumerate(ys):
-                                reading.add(totals[row, part], reading.terms(x, y, formulas.unit_scales))
-                    places = {(row, part): (top + row) * self.pitch + column + part * lanes for row, part in totals}
+                        ys = [(panel + (k * width + part)).load() for part in range(0, width, lanes)]
+                        for rows in [range(height)] if is_heavy(metric) else [[row] for row in range(height)]:
+                            xs = [self.strip[k * slots + top + row].spread(lanes) for row in rows]
+                            terms = self._terms(reading, xs, ys)
+                            for total, each in zip(totals[rows[0] * PANEL_VECTORS :], terms, strict=False):
+                                reading.add(total, each)
                     with when(first > start):
-                        for key, place in places.items():
-                            reading.add(totals[key], load_all(reading.results, place))
-                    for key, place in places.items():
-                        store_all(reading.results, place, values(totals[key]))
+                        for total, place in zip(totals, places, strict=True):
+                            reading.add(total, load_all(reading.results, place))
+                    for total, place in zip(totals, places, strict=True):
+                        store_all(reading.results, place, values(total))
