@@ -1,0 +1,51 @@
+"""Paths that the plans choose only for particular sizes, data or numbers of threads."""
+
+import numpy as np
+import pytest
+
+from nearfar.engines.cpu import all_pairs, all_pairs_plans, threads
+from nearfar.testing import OPERATORS, Backend
+
+BACKEND = Backend("torch", "cpu")
+
+
+@pytest.fixture(autouse=True)
+def fresh_plans(poisoned):
+    all_pairs._launch.cache_clear()
+    yield
+    all_pairs._launch.cache_clear()
+
+
+@pytest.mark.parametrize("team_size", [1, 3, 16])
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_any_number_of_threads(monkeypatch, team_size, metric):
+    monkeypatch.setattr(threads, "team_size", lambda cycles: team_size)
+    random = np.random.default_rng(team_size)
+    for batch, n, m, d in [((), 413, 259, 27), ((), 5, 2111, 40), ((), 2111, 5, 3), ((7,), 53, 47, 30)]:
+        x, y = random.standard_normal((*batch, n, d)), random.standard_normal((*batch, m, d))
+        BACKEND.check(OPERATORS["cdist"], x, y, metric=metric)
+        BACKEND.check(OPERATORS["cdist"], x[..., :413, :], metric=metric)
+        BACKEND.check(OPERATORS["pdist"], x[..., :413, :], metric=metric)
+
+
+def test_gradients_with_many_turns_are_summed_in_copies(monkeypatch):
+    monkeypatch.setattr(all_pairs_plans, "_LONGEST_TURNS", 2)
+    x, y = np.random.default_rng(0).standard_normal((2, 1300, 5))
+    BACKEND.check(OPERATORS["cdist"], x, y[:500])
+    BACKEND.check(OPERATORS["pdist"], x)
+
+
+def test_rows_too_long_to_pack(monkeypatch):
+    monkeypatch.setattr(all_pairs_plans, "_SCRATCH_BYTES", 1000)
+    x, y = np.random.default_rng(0).standard_normal((2, 40, 70))
+    BACKEND.check(OPERATORS["cdist"], x, y)
+    BACKEND.check(OPERATORS["cdist"], x, metric="cosine")
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean", "cosine"])
+def test_a_product_that_fails_only_in_later_rows(metric):
+    random = np.random.default_rng(0)
+    x, y = random.standard_normal((2, 500, 40))
+    x[300:], y[100:] = (50 + 1e-3 * random.standard_normal((count, 40)) for count in (200, 400))
+    x[450], y[3], y[200] = 0, 0, x[400]
+    assert BACKEND.check(OPERATORS["cdist"], x, y, metric=metric)[400, 200] == 0
