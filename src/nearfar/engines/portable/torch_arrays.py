@@ -2,9 +2,9 @@
 
 import math
 from contextlib import nullcontext
-from functools import partial
 
 import torch
+from torch.compiler import is_exporting
 
 from nearfar.engines.job import Array, Shape
 
@@ -13,14 +13,15 @@ from nearfar.engines.job import Array, Shape
 _CPU_TILE_SIZE = 2**18
 _ACCELERATOR_TILE_SIZE = 2**22
 
+# ONNX Runtime adds term by term, so an exported sum of unknown length goes in nested blocks.
+# Up to 2^25 terms, none then passes through more than 160 roundings, which is within 1e-5.
+_EXPORTED_BLOCK, _EXPORTED_LEVELS = 32, 4
+
 abs = torch.abs
 divide = torch.div
 permute = torch.permute
 narrow = torch.narrow
 concatenate = torch.cat
-sum = partial(torch.sum, keepdim=True)
-largest = partial(torch.amax, keepdim=True)
-smallest = partial(torch.amin, keepdim=True)
 quiet = nullcontext
 
 
@@ -29,11 +30,14 @@ def full(like: Array, shape: Shape, fill: float) -> Array:
 
 
 def constant(like: Array, single: float, double: float) -> Array:
-    return full(like, (), double if like.dtype is torch.float64 else single)
+    if like.dtype is not torch.float64:
+        return full(like, (), single)
+    # ONNX export rounds the value of `full` to float32. Elsewhere `tensor` would copy from the host.
+    return torch.tensor(double, dtype=like.dtype, device=like.device) if is_exporting() else full(like, (), double)
 
 
 def _tensor(value: Array, like: Array) -> Array:
-    return full(like, (), value) if isinstance(value, float) else value
+    return constant(like, value, value) if isinstance(value, float) else value
 
 
 def where(condition: Array, chosen: Array, otherwise: Array) -> Array:
@@ -90,3 +94,27 @@ def contiguous(values: Array) -> Array:
 
 def take(values: Array, indices: Array) -> Array:
     return values.index_select(-1, indices)
+
+
+def sum(values: Array, axis: int) -> Array:
+    for _ in range(_EXPORTED_LEVELS if is_exporting() else 0):
+        length = values.shape[axis]
+        padded = torch.cat([values, full(values, (*values.shape[:axis], 1, *values.shape[axis + 1 :]), 0.0)], axis)
+        # Gathering, and two blocks at least, leave the exporter no size to guard on, as reshaping would.
+        starts = arange(values, length // _EXPORTED_BLOCK + 2) * _EXPORTED_BLOCK
+        places = (starts[:, None] + arange(values, _EXPORTED_BLOCK)).clamp_max(length)
+        values = padded[(*[slice(None)] * axis, places)].sum(axis + 1)
+    return values.sum(axis, keepdim=True)
+
+
+def _with_nan(extreme: Array, values: Array, axis: int) -> Array:
+    """ONNX Runtime's extremes skip NaN."""
+    return extreme + where(values != values, values, 0.0).sum(axis, keepdim=True) if is_exporting() else extreme
+
+
+def largest(values: Array, axis: int) -> Array:
+    return _with_nan(values.amax(axis, keepdim=True), values, axis)
+
+
+def smallest(values: Array, axis: int) -> Array:
+    return _with_nan(values.amin(axis, keepdim=True), values, axis)
