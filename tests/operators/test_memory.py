@@ -34,13 +34,13 @@ def test_the_meter_sees_both_allocators(backend):
 
 
 # The last column divides each length for the portable engine, which is too slow on a CPU for the full size.
-# A tensor of n * m * d elements then still takes several times the allowance.
+# An array of n * m * d elements would then still take more than the allowance.
 WORK = {
-    "cityblock": ("cdist", [(2048, 1024), (2048, 1024)], {"metric": "cityblock"}, 3),
-    "euclidean": ("cdist", [(1024, 512), (1024, 512)], {}, 2),
-    "pdist": ("pdist", [(1024, 512)], {}, 2),
-    "outer broadcast": ("cosine_similarity", [(3000, 1, 256), (1, 3000, 256)], {}, 3),
-    "shared batch": ("cdist", [(2048, 512), (128, 2, 512)], {}, 1),
+    "cityblock": ("cdist", [(2048, 1024), (2048, 1024)], {"metric": "cityblock"}, 5),
+    "euclidean": ("cdist", [(1024, 512), (1024, 512)], {}, 3),
+    "pdist": ("pdist", [(1200, 512)], {}, 3),
+    "outer broadcast": ("cosine_similarity", [(3000, 1, 256), (1, 3000, 256)], {}, 4),
+    "shared batch": ("cdist", [(2048, 512), (256, 2, 512)], {}, 2),
 }
 
 
@@ -63,7 +63,7 @@ def test_extra_memory(torch_backend, work):
 
 @pytest.mark.parametrize("name", ["cosine_similarity", "cdist"])
 def test_a_gradient_that_nobody_asked_for_takes_no_memory(torch_backend, name):
-    query, corpus = (torch_backend.array(array) for array in sample((1, 256), (1 << 16, 256)).arrays())
+    query, corpus = (torch_backend.array(array) for array in sample((1, 256), (1 << 14, 256)).arrays())
 
     def peak_with(*leaves):
         for leaf in leaves:

@@ -74,10 +74,11 @@ def _describe_grad(x: Operand, y: Operand, need_x: bool, need_y: bool, **compani
 def _state(framework: Framework, job: Job, out: Array, x_norm: Array, y_norm: Array) -> Array:
     """Scaled by their own norms, rows have squares of 1 (or 0), and their dot product is the cosine."""
     xp = framework.xp
-    norms = framework.astype(xp.stack((x_norm, xp.broadcast_to(y_norm, job.out_shape))), job.working_type)
+    y_norm = y_norm if y_norm.shape == x_norm.shape else xp.broadcast_to(y_norm, job.out_shape)
+    norms = framework.astype(xp.stack((x_norm, y_norm)), job.working_type)
     scales = norms.clip(*_SCALE_LIMITS[job.working_type])
     lengths = norms / scales
-    product = framework.astype(out, job.working_type) * lengths.prod(0)[None]
+    product = framework.astype(out, job.working_type) * lengths.prod(axis=0, keepdims=True)
     return xp.concat((product, lengths * lengths, scales))
 
 

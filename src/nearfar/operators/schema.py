@@ -96,12 +96,13 @@ class Schema:
         optional = [name for name, parameter in call.signature.parameters.items() if parameter.default is None]
         given = {name: call.arguments[name] for name in self.inputs}
         given = {name: value for name, value in given.items() if value is not None or name not in optional}
-        # An array that is passed twice stays one operand.
-        operands = {id(value): _operand(value, name) for name, value in given.items()}
+        # An array that is passed twice stays one operand, as `cdist(x, x)` is one set. A `Spec` is no array.
+        keys = {name: name if isinstance(value, Spec) else id(value) for name, value in given.items()}
+        operands = {keys[name]: _operand(value, name) for name, value in given.items()}
         frameworks = sorted({operand.framework.NAME for operand in operands.values()})
         if len(frameworks) > 1:
             raise TypeError(f"{' and '.join(given)} must be arrays of one framework, got {' and '.join(frameworks)}")
-        description = self._describe(**call.arguments | {name: operands[id(value)] for name, value in given.items()})
+        description = self._describe(**call.arguments | {name: operands[keys[name]] for name in given})
         return description, sum(map(_bytes, operands.values()))
 
     def infer(self, *arguments: Any, **keywords: Any) -> tuple[Spec | None, ...]:

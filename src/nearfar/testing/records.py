@@ -74,6 +74,16 @@ class Operator:
         function: Callable[..., Any] = pkgutil.resolve_name(f"nearfar.{self.name}")
         return function
 
+    @property
+    def gradient_function(self) -> Callable[..., Any]:
+        function: Callable[..., Any] = pkgutil.resolve_name(f"{self.function.__module__}.{self.gradient_name}")
+        return function
+
+    def gradients(self, arrays: Sequence[Any], grad: Any, **keywords: Any) -> Any:
+        """From `gradient_function`. An operator with several results passes them on to it."""
+        out = self.function(*arrays, **keywords)
+        return self.gradient_function(*arrays, *(out if isinstance(out, tuple) else ()), grad, **keywords)
+
     def result(self, *arrays: Any, **keywords: Any) -> Any:
         """The operator's differentiable result, which is the first if it has several."""
         out = self.function(*arrays, **keywords)
