@@ -1,5 +1,7 @@
 """Backends as fixtures, seeded Hypothesis runs, and fresh memory that shows when it is left unwritten."""
 
+import os
+
 import numba.np.arrayobj  # noqa: F401  Numba registers np.empty on import, and must see the real one.
 import numpy as np
 import pytest
@@ -7,6 +9,9 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from nearfar.testing import available_backends
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, which any test that compiles may cause
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)

@@ -42,13 +42,10 @@ def outcome(function, sample, widen=False):
     """The result, then the gradient of each input that can have one."""
 
     def leaf(value):
-        if not isinstance(value, torch.Tensor) or not (value.is_floating_point() or value.is_complex()):
+        if not isinstance(value, torch.Tensor):
             return value
-        return (
-            value.detach()
-            .to(torch.promote_types(value.dtype, torch.float64) if widen else value.dtype)
-            .requires_grad_()
-        )
+        dtype = torch.promote_types(value.dtype, torch.float64) if widen else value.dtype
+        return value.detach().to(dtype).requires_grad_(value.is_floating_point() or value.is_complex())
 
     arguments = [leaf(value) for value in (sample.input, *sample.args)]
     leaves = [value for value in arguments if isinstance(value, torch.Tensor) and value.requires_grad]
@@ -77,8 +74,8 @@ def test_inputs_give_pytorchs_outcome(op_db, name, device):
         for sample in record.reference_inputs(device, dtype):  # they include the sample inputs
             with nullcontext() if is_usual else nf.engine("portable"):
                 ours = outcome(drop_in_for(record), sample)
-            theirs, exact = outcome(record.op, sample), outcome(record.op, sample, widen=True)
-            assert [(one.shape, one.dtype) for one in ours] == [(one.shape, one.dtype) for one in theirs], sample
+            theirs, exact = record.op(sample.input, *sample.args, **sample.kwargs), outcome(record.op, sample, widen=True)
+            assert (ours[0].shape, ours[0].dtype) == (theirs.shape, theirs.dtype), sample
             for actual, wanted in zip(ours, exact, strict=True):
                 assert_near(actual, wanted, TOLERANCES[actual.dtype.to_real()], sample)
             count += 1

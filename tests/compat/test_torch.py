@@ -226,6 +226,7 @@ def test_the_differences_in_the_docs_are_pytorchs_faults():
         ("norm", (huge,)),
         ("vector_norm", (1e-30 * (1e-25 * huge),)),
         ("normalize", (huge,)),
+        ("pairwise_distance", torch.tensor([[[10, 200]], [[13, 196]]], dtype=torch.uint8)),
     ):
         keywords = {"compute_mode": "donot_use_mm_for_euclid_dist"} if name == "cdist" else {}
         exact = ORIGINALS[name](*(one.double() for one in inputs), **keywords).float()
