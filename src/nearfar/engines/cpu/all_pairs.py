@@ -10,14 +10,15 @@ from nearfar.engines.cpu import all_pairs_plans as plans
 from nearfar.engines.cpu import threads
 from nearfar.engines.cpu.all_pairs_backward import all_pairs_backward
 from nearfar.engines.cpu.all_pairs_forward import all_pairs_forward
-from nearfar.engines.cpu.gradients import narrowed, storage
+from nearfar.engines.cpu.gradients import narrowed
 from nearfar.engines.cpu.kernel import compiled, scratch_array
 from nearfar.engines.cpu.matrices import CONDENSED, FULL, MIRRORED, Sizes
 from nearfar.engines.cpu.paired import summed_to
-from nearfar.engines.job import Array, Job, Shape
+from nearfar.engines.cpu.paired_layout import contiguous_strides
+from nearfar.engines.job import Array, Job, Needs, Shape
 
 
-def _matrices(array: Array) -> Array:
+def matrices(array: Array) -> Array:
     """The array with at most one batch axis, and with contiguous rows."""
     if array.ndim > 3:
         array = array.reshape(math.prod(array.shape[:-2]), *array.shape[-2:])
@@ -28,74 +29,102 @@ def _matrices(array: Array) -> Array:
     return np.broadcast_to(np.ascontiguousarray(distinct), array.shape)
 
 
-def _outer_strides(strides: Shape) -> tuple[int, int]:
+def outer_strides(strides: Shape) -> tuple[int, int]:
     return strides[0] if len(strides) == 3 else 0, strides[-2]
 
 
-class _Launch:
-    """All that follows from a job and its inputs' strides."""
+class Launch:
+    """All that follows from a job and the strides of its `matrices`, for which addresses may stand."""
 
     def __init__(self, job: Job, x_strides: Shape, y_strides: Shape) -> None:
         self.job, self.dtype = job, np.dtype(job.working_type)
         entries = FULL if job.y_shape else CONDENSED if job.condensed else MIRRORED
         *batch, n, d = job.x_shape
         m = (job.y_shape or job.x_shape)[-2]
-        self.sizes = Sizes(math.prod(batch), n, m, d, entries, *_outer_strides(x_strides), *_outer_strides(y_strides))
+        self.sizes = Sizes(math.prod(batch), n, m, d, entries, *outer_strides(x_strides), *outer_strides(y_strides))
         self.variant = job.metric, job.working_type, job.x_type, job.y_type or job.x_type
+        self.is_empty = 0 in job.out_shape or d == 0
+        item_length = job.out_shape[-1] if job.condensed else n * m
+        self.dense_strides = item_length * self.dtype.itemsize, m * self.dtype.itemsize
         self.forward_cycles = plans.forward_cycles(job, self.sizes)
         self.backward_cycles = plans.backward_cycles(job, self.sizes)
         self.forward_plan = cache(partial(plans.plan_forward, job, self.sizes))
         self.backward_plan = lru_cache(maxsize=8)(partial(plans.plan_backward, job, self.sizes))
+        self.backward_kernel = cache(partial(compiled, all_pairs_backward, *self.variant))
 
     @cached_property
     def forward_kernel(self) -> Callable[..., None]:
         return compiled(all_pairs_forward, *self.variant)
 
+    def forward(self, x: Array, y: Array | None, keep: bool) -> tuple[Array, Array | None]:
+        out, y = np.empty(self.job.out_shape, self.dtype), x if y is None else y
+        if out.size:
+            plan = self.forward_plan(threads.team_size(self.forward_cycles))
+            scratch = scratch_array(plan.team_size, plan.scratch_bytes)
+            if plan.team_size == 1:
+                self.forward_kernel(None, plan.encoded, x, y, out, scratch, None, None, None)
+            else:
+                threads.run(self.forward_kernel, plan.team_size, 0, plan.encoded, x, y, out, scratch, None, None, None)
+        return out, out if keep and self.job.metric.recover else None
 
-_launch = lru_cache(maxsize=1024)(_Launch)
+    def _sums(self, shape: Shape, copies: int) -> Array:
+        return (np.zeros if self.is_empty else np.empty)(shape if copies == 1 else (copies, *shape), self.dtype)
+
+    def backward(
+        self, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: Needs, strides: Shape = ()
+    ) -> tuple[Array | None, Array | None]:
+        """`residual` is C-contiguous, and so is `grad` unless its batch and row `strides` are given."""
+        job, y_shape = self.job, self.job.y_shape or ()
+        plan = (
+            plans.Plan(None, 0, 0)
+            if self.is_empty
+            else self.backward_plan(threads.team_size(self.backward_cycles), strides or self.dense_strides)
+        )
+        dx = self._sums(job.x_shape, plan.copies[0]) if needs[0] else None
+        dy = self._sums(y_shape, plan.copies[1]) if needs[1] else None
+        if plan.team_size:
+            kernel = self.backward_kernel((True, True) if y is None else needs)
+            arrays = (x, x, grad, residual, dx, dx) if y is None else (x, y, grad, residual, dx, dy)
+            threads.run(
+                kernel,
+                plan.team_size,
+                plan.counters,
+                plan.encoded,
+                *arrays,
+                scratch_array(plan.team_size, plan.scratch_bytes),
+            )
+        return _finished(dx, job.x_shape, job.x_type), _finished(dy, y_shape, job.y_type or "")
+
+
+def _finished(sums: Array | None, shape: Shape, type_name: str) -> Array | None:
+    if sums is None:
+        return None
+    return narrowed(sums, type_name) if sums.ndim == len(shape) else summed_to(shape, type_name, sums)
+
+
+_launch = lru_cache(maxsize=1024)(Launch)
+
+
+def by_address(job: Job) -> Launch:
+    """The job for C-contiguous arrays that are given as addresses."""
+    x_strides = contiguous_strides(job.x_shape, job.x_type)
+    return Launch(job, x_strides[-3:], (contiguous_strides(job.y_shape, job.y_type) or x_strides)[-3:])
+
+
+def _prepared(job: Job, x: Array, y: Array | None) -> tuple[Launch, Array, Array | None]:
+    x, y = matrices(x), None if y is None else matrices(y)
+    return _launch(job, x.strides, (x if y is None else y).strides), x, y
 
 
 def forward(job: Job, x: Array, y: Array | None, keep: bool) -> tuple[Array, Array | None]:
-    x = _matrices(x)
-    y = x if y is None else _matrices(y)
-    launch = _launch(job, x.strides, y.strides)
-    out = np.empty(job.out_shape, launch.dtype)
-    if out.size:
-        plan = launch.forward_plan(threads.team_size(launch.forward_cycles))
-        scratch = scratch_array(plan.team_size, plan.scratch_bytes)
-        if plan.team_size == 1:
-            launch.forward_kernel(None, plan.encoded, x, y, out, scratch, None, None, None)
-        else:
-            threads.run(launch.forward_kernel, plan.team_size, 0, plan.encoded, x, y, out, scratch, None, None, None)
-    return out, out if keep and job.metric.recover else None
+    launch, x, y = _prepared(job, x, y)
+    return launch.forward(x, y, keep)
 
 
 def backward(
-    job: Job, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: tuple[bool, bool]
+    job: Job, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: Needs
 ) -> tuple[Array | None, Array | None]:
-    inputs = (job.x_shape, job.x_type), (job.y_shape or (), job.y_type or "")
-    if not grad.size or not x.size:
-        dx, dy = (
-            np.zeros(shape, storage(kind)) if needed else None
-            for needed, (shape, kind) in zip(needs, inputs, strict=True)
-        )
-        return dx, dy
-    rows = _matrices(x)
-    columns = rows if y is None else _matrices(y)
-    grad = _matrices(grad[..., None, :] if job.condensed else grad)
-    launch = _launch(job, rows.strides, columns.strides)
-    plan = launch.backward_plan(threads.team_size(launch.backward_cycles), _outer_strides(grad.strides))
-    sums = [
-        np.empty((copies, *shape), launch.dtype) if needed else None
-        for needed, copies, (shape, _) in zip(needs, plan.copies, inputs, strict=True)
-    ]
-    kernel = compiled(all_pairs_backward, *launch.variant, (True, True) if y is None else tuple(needs))
-    residual = residual if residual is None else np.ascontiguousarray(residual)
-    scratch = scratch_array(plan.team_size, plan.scratch_bytes)
-    arrays = rows, columns, grad, residual, sums[0], sums[y is not None], scratch
-    threads.run(kernel, plan.team_size, plan.counters, plan.encoded, *arrays)
-    dx, dy = (
-        None if total is None else narrowed(total[0], kind) if len(total) == 1 else summed_to(shape, kind, total)
-        for total, (shape, kind) in zip(sums, inputs, strict=True)
-    )
-    return dx, dy
+    launch, x, y = _prepared(job, x, y)
+    grad = matrices(grad[..., None, :] if job.condensed else grad)
+    residual = None if residual is None else np.ascontiguousarray(residual)
+    return launch.backward(x, y, residual, grad, (needs[0], needs[1]), outer_strides(grad.strides))

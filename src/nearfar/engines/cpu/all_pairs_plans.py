@@ -173,7 +173,7 @@ def _turns(sizes: Sizes, block_rows: int, block_columns: int) -> tuple[list[back
     return turns, first_column_counter, taken
 
 
-def plan_backward(job: Job, sizes: Sizes, team_size: int, grad_strides: tuple[int, int]) -> Plan:
+def plan_backward(job: Job, sizes: Sizes, team_size: int, grad_strides: tuple[int, ...]) -> Plan:
     slices = _ceiling(sizes.d, host.lane_count(job.working_type))
     row_bytes, tile = 2 * slices * host.VECTOR_BYTES, backward.TILE_ROWS
     team_size = max(1, min(team_size, _SCRATCH_BYTES // (2 * tile * row_bytes)))
@@ -200,7 +200,16 @@ def plan_backward(job: Job, sizes: Sizes, team_size: int, grad_strides: tuple[in
     offsets = _offsets(*[slices * x_slice] * 2, *[slices * y_slice] * 2)
     item_tasks = len(turns) // 2
     blocking = backward.Blocking(
-        *grad_strides, task_batches, item_tasks, len(taken), block_rows, block_columns, x_slice, y_slice, *offsets
+        grad_strides[0],
+        grad_strides[1],
+        task_batches,
+        item_tasks,
+        len(taken),
+        block_rows,
+        block_columns,
+        x_slice,
+        y_slice,
+        *offsets,
     )
     tasks = _ceiling(sizes.batches, task_batches) * item_tasks
     copies = _ceiling(taken[0], _LONGEST_TURNS), _ceiling(taken[first_column_counter], _LONGEST_TURNS)

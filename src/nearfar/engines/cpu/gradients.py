@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nearfar.engines.cpu import paired_kernels
+from nearfar.engines.cpu import host, paired_kernels
 from nearfar.engines.cpu.kernel import compiled, encode_plan
 from nearfar.engines.job import Array
 from nearfar.metrics.definition import Params
@@ -15,7 +15,7 @@ def storage(type_name: str) -> str:
 
 def narrowed(gradient: Array, type_name: str) -> Array:
     """A contiguous array of the working type, rounded to an input's."""
-    if gradient.dtype == storage(type_name):
+    if gradient.itemsize == host.ITEM_BYTES[type_name]:
         return gradient
     result = np.empty(gradient.shape, storage(type_name))
     kernel = compiled(paired_kernels.convert, gradient.dtype.name, type_name)

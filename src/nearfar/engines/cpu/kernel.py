@@ -1,8 +1,8 @@
 """Compiles a kernel with Numba, keeps it on disk, and hands it its arguments and tasks.
 
 Every kernel is called as `kernel(team, plan, *arrays)`, with `ARRAY_COUNT` arrays. Each argument is
-a NumPy array, of which only the address is taken, or None. Sizes and strides travel in the plan,
-so no shape or layout compiles again.
+an address, a NumPy array, of which only the address is taken, or None. Sizes and strides travel in
+the plan, so no shape or layout compiles again.
 """
 
 import hashlib
@@ -28,6 +28,8 @@ from nearfar.engines.cpu.registers import INDEX, Register, builder, call, where,
 from nearfar.metrics.definition import Params
 
 ARRAY_COUNT = 7
+# About 100 us. A longer wait may be for a thread that has lost its core; yielding sooner could lose ours.
+_CHECKS_BEFORE_YIELDING = 200_000
 
 _HEADER = 2 + len(Params._fields)  # the task count, the guard and the params
 
@@ -40,9 +42,12 @@ def encode_plan(tasks: int, params: Params, fields: Sequence[int], table: Any = 
 
 
 def wait_for(counter: Pointer, count: Register) -> None:
-    """Until running tasks have brought the counter to `count`. Yielding lets one run that has lost its core."""
+    """Until running tasks have brought the counter to `count`."""
+    checks = Variable(0)
     for _ in repeat_while(lambda: counter.acquire() != count):
-        call("SwitchToThread" if os.name == "nt" else "sched_yield", ir.IntType(32))
+        checks.value += 1
+        with when(checks.value > _CHECKS_BEFORE_YIELDING):
+            call("SwitchToThread" if os.name == "nt" else "sched_yield", ir.IntType(32))
 
 
 class Call:
@@ -51,7 +56,7 @@ class Call:
     def __init__(self, frame: Pointer) -> None:
         given, self._plan, *self.arrays = (pointer_at(frame[i]) for i in range(2 + ARRAY_COUNT))
         alone = on_stack("int64", threads.COUNTERS)
-        for counter in (threads.NEXT_MEMBER, threads.NEXT_TASK, threads.TASKS_DONE):
+        for counter in (threads.WAITER, threads.NEXT_MEMBER, threads.NEXT_TASK, threads.TASKS_DONE):
             alone[counter] = 0
         self._team = pointer_at(where(given.as_integer() == 0, alone.as_integer(), given.as_integer()))
         self.counters = self._team + threads.COUNTERS
@@ -81,7 +86,8 @@ class Call:
             yield task.value
             done.fetch_add(1)
             task.value = upcoming.fetch_add(1)
-        wait_for(done, count)
+        with when(self._team[threads.WAITER] == Register(call("PyThread_get_thread_ident", INDEX))):
+            wait_for(done, count)
 
 
 def scratch_array(team_size: int, byte_count: int) -> Any:
@@ -98,12 +104,16 @@ register_model(_AddressType)(models.OpaqueModel)
 
 @unbox(_AddressType)  # type: ignore[untyped-decorator]
 def _unbox_address(_: Any, array: Any, context: Any) -> Any:
-    """`PyArray_DATA`: in NumPy's stable binary interface, the field after the object's header."""
+    """For an array, `PyArray_DATA`: in NumPy's stable binary interface, the field after the object's header."""
     emit = context.builder
     address = numba.core.cgutils.alloca_once_value(emit, BYTE_POINTER(None))
-    with emit.if_then(emit.icmp_unsigned("!=", array, context.pyapi.borrow_none())):
-        field = emit.gep(emit.bitcast(array, BYTE_POINTER), [INDEX(object.__basicsize__)])
-        emit.store(emit.load(emit.bitcast(field, BYTE_POINTER.as_pointer())), address)
+    python = context.pyapi
+    with emit.if_else(emit.icmp_unsigned("==", python.get_type(array), python.get_c_object("PyLong_Type"))) as branches:
+        with branches[0]:
+            emit.store(python.long_as_voidptr(array), address)
+        with branches[1], emit.if_then(emit.icmp_unsigned("!=", array, python.borrow_none())):
+            field = emit.gep(emit.bitcast(array, BYTE_POINTER), [INDEX(object.__basicsize__)])
+            emit.store(emit.load(emit.bitcast(field, BYTE_POINTER.as_pointer())), address)
     return NativeValue(emit.load(address))
 
 

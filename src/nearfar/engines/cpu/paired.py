@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,8 +13,8 @@ from nearfar.engines.cpu.costs import cycles_per_vector
 from nearfar.engines.cpu.gradients import narrowed, storage
 from nearfar.engines.cpu.kernel import compiled, encode_plan
 from nearfar.engines.cpu.paired_kernels import Geometry, paired_backward, paired_forward, unit_capacity
-from nearfar.engines.cpu.paired_layout import Layout, Run, find_layout
-from nearfar.engines.job import Array, Job, Shape
+from nearfar.engines.cpu.paired_layout import Layout, Run, contiguous_strides, find_layout
+from nearfar.engines.job import Array, Job, Needs, Shape
 from nearfar.metrics.catalogue import METRICS
 from nearfar.metrics.definition import Params, Value, Values
 
@@ -63,8 +64,28 @@ def _geometry(layout: Layout, working_type: str) -> Geometry:
     )
 
 
-class _Launch:
-    """All that follows from a job and its inputs' strides."""
+class _Gradient(NamedTuple):
+    """An array of the broadcast shape as the backward kernel writes it, and the input whose gradient it holds."""
+
+    written_shape: Shape
+    written_type: str
+    order: tuple[int, ...] | None  # the transposition to the broadcast shape, if one is needed
+    shape: Shape
+    type_name: str
+
+    def finished(self, written: Array) -> Array:
+        whole = written if self.order is None else written.transpose(self.order)
+        if whole.shape == self.shape:
+            return whole
+        return (
+            whole.reshape(self.shape)
+            if whole.size == math.prod(self.shape)
+            else summed_to(self.shape, self.type_name, whole)
+        )
+
+
+class Launch:
+    """All that follows from a job and its inputs' strides. If `is_direct`, addresses may stand for arrays."""
 
     def __init__(self, job: Job, x_strides: Shape, y_strides: Shape) -> None:
         self.job, self.dtype, lanes = job, np.dtype(job.working_type), host.lane_count(job.working_type)
@@ -84,57 +105,95 @@ class _Launch:
         self.kept_axes = [axis for axis in layout.order if axis not in job.axes and layout.whole[axis] != 1]
         self.in_order = self.kept_axes == sorted(self.kept_axes)
         self.is_direct = self.in_order and layout.copies == (None, None)
-        self.is_small = geometry.pieces == 1 and (tasks == 1 or self.cycles < threads.LEAST_SHARED_CYCLES)
+        is_serial = geometry.pieces == 1 and (tasks == 1 or self.cycles < threads.LEAST_SHARED_CYCLES)
+        self.is_bare = is_serial and self.is_direct
+        self.state_shape, self.backward_route = job.residual_shape, cache(self._backward_route)
 
     @cached_property
     def forward_kernel(self) -> Callable[..., None]:
         job = self.job
         return compiled(paired_forward, job.metric, job.working_type, job.x_type, job.y_type)
 
-    def run(self, kernel: Callable[..., None], x: Array, y: Array, *arrays: Array) -> None:
+    def _run(self, kernel: Callable[..., None], x: Array, y: Array, *arrays: Array) -> None:
+        counters = self.geometry.units if self.geometry.pieces > 1 else 0
         x, y = self.layout.copied(x, 0), self.layout.copied(y, 1)
-        if self.is_small:
-            kernel(None, self.plan, x, y, *arrays)
-        else:
-            counters = self.geometry.units if self.geometry.pieces > 1 else 0
-            threads.run(kernel, threads.team_size(self.cycles), counters, self.plan, x, y, *arrays)
+        threads.run(kernel, threads.team_size(self.cycles), counters, self.plan, x, y, *arrays)
 
-    def reordered(self, per_pair: Array, for_kernel: bool) -> Array:
+    def _reordered(self, per_pair: Array, for_kernel: bool) -> Array:
         """Items for each pair, taken from the result's order to the kernels' or back."""
         if per_pair is None or self.in_order:
-            return per_pair if per_pair is None else np.asarray(per_pair, order="C")
+            return per_pair
         given, wanted = (sorted(self.kept_axes), self.kept_axes)[:: 1 if for_kernel else -1]
         split = per_pair.reshape(-1, *(self.layout.whole[axis] for axis in given))
         return split.transpose(0, *(1 + given.index(axis) for axis in wanted)).copy().reshape(per_pair.shape)
 
-    def empty_gradient(self, type_name: str) -> Array:
-        """An array of the broadcast shape, laid out as the backward kernel writes it."""
+    def forward(self, x: Array, y: Array | None, keep: bool) -> tuple[Array, Array | None]:
+        out = np.empty(self.job.out_shape, self.dtype)
+        state = np.empty(self.state_shape, self.dtype) if keep and self.state_shape else None
+        if self.is_bare:
+            self.forward_kernel(None, self.plan, x, y, out, state, None, None, None)
+            return out, state
+        job, geometry, partial = self.job, self.geometry, None
+        if geometry.pieces > 1:
+            length = geometry.unit_pairs + host.lane_count(job.working_type)
+            partial = np.empty(geometry.units * geometry.pieces * job.metric.state_count * length, self.dtype)
+        self._run(self.forward_kernel, x, y, out, state, partial, None, None)
+        return self._reordered(out, for_kernel=False), self._reordered(state, for_kernel=False)
+
+    def _gradient(self, shape: Shape, type_name: str) -> _Gradient:
         whole, order, reduced = self.layout.whole, self.layout.order, self.job.axes
         kept = [axis for axis in order if axis not in reduced]
         split = len(kept)
         while self.layout.is_across and math.prod(whole[axis] for axis in kept[split:]) < self.layout.pairs.length:
             split -= 1
         written = [*kept[:split], *(axis for axis in order if axis in reduced), *kept[split:]]
-        gradient = np.empty([whole[axis] for axis in written], storage(type_name))
-        return gradient.transpose([written.index(axis) for axis in range(len(whole))])
+        moving = [axis for axis in written if whole[axis] != 1]
+        written_type = type_name if math.prod(shape) == math.prod(whole) else self.job.working_type
+        if moving == sorted(moving):
+            return _Gradient(whole, written_type, None, shape, type_name)
+        back = tuple(written.index(axis) for axis in range(len(whole)))
+        return _Gradient(tuple(whole[axis] for axis in written), written_type, back, shape, type_name)
+
+    def _backward_route(self, needs: Needs) -> tuple[Callable[..., None], _Gradient | None, _Gradient | None]:
+        job = self.job
+        for_x = self._gradient(job.x_shape, job.x_type) if needs[0] else None
+        for_y = self._gradient(job.y_shape or (), job.y_type or "") if needs[1] else None
+        types = (one and one.written_type for one in (for_x, for_y))
+        return compiled(paired_backward, job.metric, job.working_type, job.x_type, job.y_type, *types), for_x, for_y
+
+    def backward(
+        self, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: Needs
+    ) -> tuple[Array | None, Array | None]:
+        """`residual` and `grad` are C-contiguous."""
+        kernel, for_x, for_y = self.backward_route(needs)
+        dx = for_x and np.empty(for_x.written_shape, storage(for_x.written_type))
+        dy = for_y and np.empty(for_y.written_shape, storage(for_y.written_type))
+        if self.is_bare:
+            kernel(None, self.plan, x, y, grad, residual, dx, dy, None)
+        else:
+            self._run(kernel, x, y, self._reordered(grad, True), self._reordered(residual, True), dx, dy, None)
+        return for_x and for_x.finished(dx), for_y and for_y.finished(dy)
 
 
-_launch = lru_cache(maxsize=1024)(_Launch)
+_launch = lru_cache(maxsize=1024)(Launch)
+
+
+def by_address(job: Job) -> Launch | None:
+    """The job for C-contiguous arrays that are given as addresses, unless it would copy one."""
+    launch = Launch(job, contiguous_strides(job.x_shape, job.x_type), contiguous_strides(job.y_shape, job.y_type))
+    return launch if launch.is_direct else None
 
 
 def forward(job: Job, x: Array, y: Array | None, keep: bool) -> tuple[Array, Array | None]:
+    return _launch(job, x.strides, () if y is None else y.strides).forward(x, y, keep)
+
+
+def backward(
+    job: Job, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: Needs
+) -> tuple[Array | None, Array | None]:
     launch = _launch(job, x.strides, () if y is None else y.strides)
-    out = np.empty(job.out_shape, launch.dtype)
-    state = np.empty(shape, launch.dtype) if keep and (shape := job.residual_shape) else None
-    if launch.is_small and launch.is_direct:
-        launch.forward_kernel(None, launch.plan, x, y, out, state, None, None, None)
-        return out, state
-    geometry, partial = launch.geometry, None
-    if geometry.pieces > 1:
-        length = geometry.unit_pairs + host.lane_count(job.working_type)
-        partial = np.empty(geometry.units * geometry.pieces * job.metric.state_count * length, launch.dtype)
-    launch.run(launch.forward_kernel, x, y, out, state, partial, None, None)
-    return launch.reordered(out, for_kernel=False), launch.reordered(state, for_kernel=False)
+    residual = None if residual is None else np.ascontiguousarray(residual)
+    return launch.backward(x, y, residual, np.ascontiguousarray(grad), (needs[0], needs[1]))
 
 
 @lru_cache(maxsize=1024)
@@ -148,23 +207,3 @@ def summed_to(shape: Shape, type_name: str, gradient: Array) -> Array:
     """A gradient of the working type, summed over the axes on which its input was broadcast."""
     job = _summing_job(gradient.shape, shape, gradient.dtype.name)
     return narrowed(forward(job, gradient, None, False)[0], type_name)
-
-
-def backward(
-    job: Job, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: tuple[bool, bool]
-) -> tuple[Array | None, Array | None]:
-    launch = _launch(job, x.strides, () if y is None else y.strides)
-    inputs = (job.x_shape, job.x_type), (job.y_shape or (), job.y_type or "")
-    size = math.prod(launch.layout.whole)
-    types = [
-        (kind if math.prod(shape) == size else job.working_type) if needed else None
-        for needed, (shape, kind) in zip(needs, inputs, strict=True)
-    ]
-    wholes = [launch.empty_gradient(kind) if kind else None for kind in types]
-    kernel = compiled(paired_backward, job.metric, job.working_type, job.x_type, job.y_type, *types)
-    launch.run(kernel, x, y, launch.reordered(grad, True), launch.reordered(residual, True), *wholes, None)
-    dx, dy = (
-        whole if whole is None else whole.reshape(shape) if math.prod(shape) == size else summed_to(shape, kind, whole)
-        for whole, (shape, kind) in zip(wholes, inputs, strict=True)
-    )
-    return dx, dy

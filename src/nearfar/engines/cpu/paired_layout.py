@@ -49,6 +49,10 @@ def _dense_strides(shape: Shape, order: tuple[int, ...], item_bytes: int) -> Sha
     return tuple(item_bytes * math.prod(shape[a] for a in order[order.index(axis) + 1 :]) for axis in range(len(shape)))
 
 
+def contiguous_strides(shape: Shape | None, type_name: str | None) -> Shape:
+    return _dense_strides(shape, tuple(range(len(shape))), host.ITEM_BYTES[type_name]) if shape and type_name else ()
+
+
 def _runs(axes: list[int], whole: Shape, x: Shape, y: Shape) -> list[Run]:
     runs: list[Run] = []
     for axis in axes:

@@ -22,7 +22,8 @@ import numpy as np
 from numba import config
 
 # A team is an int64 array. Busy counters have a cache line each, and a kernel's own come last.
-LAUNCHER, SIZE, NEXT_MEMBER, NEXT_TASK, TASKS_DONE, COUNTERS = 0, 1, 2, 8, 16, 24
+# WAITER is the thread that must see every task done before it returns, where no launcher sees to that.
+LAUNCHER, SIZE, WAITER, NEXT_MEMBER, NEXT_TASK, TASKS_DONE, COUNTERS = 0, 1, 2, 3, 8, 16, 24
 
 # The least work, in cycles, that repays one more thread: a spinning one, or one that must be woken.
 _CYCLES_PER_OPENMP_THREAD = 15_000
@@ -102,5 +103,6 @@ def run(kernel: Callable[..., None], size: int, counters: int, *arguments: Any) 
         if "torch" in sys.modules and _openmp_launcher():
             team[LAUNCHER] = _openmp_launcher()
         else:
+            team[WAITER] = threading.get_ident()
             _pool().offer(size - 1, (kernel, team, *arguments))
     kernel(team, *arguments)
