@@ -1,6 +1,5 @@
-"""Each library's best way to do a row's work on the CPU, as functions of the row's arrays."""
+"""Each array library's best way to do a row's work on the CPU, as functions of the row's arrays."""
 
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -10,16 +9,13 @@ import numkong
 import numpy as np
 import simsimd
 import torch
-import torch.nn.functional as F
 from scipy.spatial import distance
 from sklearn import metrics
 
+from benchmarks.tensors import COSINES, Function
 from benchmarks.work import Work
 
-Function = Callable[..., Any]
-
-_COSINES = ("cosine", "cosine_similarity")
-_NUMKONG = {"euclidean": "euclidean", "sqeuclidean": "sqeuclidean", **dict.fromkeys(_COSINES, "angular")}
+_NUMKONG = {"euclidean": "euclidean", "sqeuclidean": "sqeuclidean", **dict.fromkeys(COSINES, "angular")}
 _FAISS = {
     **dict.fromkeys(("euclidean", "sqeuclidean"), faiss.METRIC_L2),
     "cityblock": faiss.METRIC_L1,
@@ -28,45 +24,6 @@ _FAISS = {
 }
 _THREADS = torch.get_num_threads()
 _pool = ThreadPoolExecutor(_THREADS)
-
-
-def formula(work: Work, x: torch.Tensor, y: torch.Tensor | None = None, axis: int = -1) -> torch.Tensor:
-    """The metric as plain tensor arithmetic: the float64 reference, and what `torch.compile` is given."""
-    if work.metric in _COSINES:
-        similarity = (x * y).sum(axis) / ((x * x).sum(axis) * (y * y).sum(axis)).sqrt()
-        return 1 - similarity if work.metric == "cosine" else similarity
-    gap = x if y is None else x - y
-    return (gap * gap).sum(axis) if work.metric == "sqeuclidean" else torch.linalg.vector_norm(gap, work.p, axis)
-
-
-def all_pairs_formula(work: Work, x: torch.Tensor, y: torch.Tensor | None = None) -> torch.Tensor:
-    return formula(work, x[..., :, None, :], (x if y is None else y)[..., None, :, :])
-
-
-def _eager_cdist(work: Work, x: torch.Tensor, y: torch.Tensor | None = None) -> torch.Tensor:
-    x = x.float() if x.dtype == torch.float16 else x  # PyTorch has no half cdist on the CPU
-    if work.metric in _COSINES:
-        units = F.normalize(x, dim=-1)
-        similarity = units @ (units if y is None else F.normalize(y, dim=-1)).mT
-        return 1 - similarity if work.metric == "cosine" else similarity
-    out = torch.cdist(x, x if y is None else y, work.p or 2)
-    return out.square() if work.metric == "sqeuclidean" else out
-
-
-def on_tensors(work: Work) -> dict[str, Function]:
-    axis = work.keywords.get("axis", -1)
-    if work.operator == "pdist":
-        return {"PyTorch": partial(F.pdist, p=work.p)}
-    if work.operator == "cdist":
-        eager, plain = partial(_eager_cdist, work), partial(all_pairs_formula, work)
-    else:
-        plain = partial(formula, work, axis=axis)
-        eager = partial(F.cosine_similarity, dim=axis) if work.metric == "cosine_similarity" else plain
-    torch.compiler.reset()
-    peers = {"PyTorch": eager, "compiled": torch.compile(plain, dynamic=False)}
-    if work.operator == "cdist" and work.metric in (*_COSINES, "euclidean", "sqeuclidean"):
-        peers["compiled product"] = torch.compile(eager, dynamic=False)
-    return peers
 
 
 def _in_parts(function: Function, *arrays: np.ndarray) -> np.ndarray:
@@ -87,7 +44,7 @@ def _faiss(work: Work, x: np.ndarray, y: np.ndarray) -> np.ndarray:
 def on_arrays(work: Work) -> dict[str, Function]:
     """A peer is not charged for a last step that it leaves out: see `finished`."""
     shapes, params = work.shapes, {"p": work.p} if work.metric == "minkowski" else {}
-    simsimd_name = "cosine" if work.metric in _COSINES else work.metric
+    simsimd_name = "cosine" if work.metric in COSINES else work.metric
     peers: dict[str, Function] = {}
     if work.operator == "vector_norm":
         peers["NumPy"] = partial(np.linalg.norm, ord=work.p, axis=work.keywords.get("axis"))
