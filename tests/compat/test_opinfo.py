@@ -74,7 +74,10 @@ def test_inputs_give_pytorchs_outcome(op_db, name, device):
         for sample in record.reference_inputs(device, dtype):  # they include the sample inputs
             with nullcontext() if is_usual else nf.engine("portable"):
                 ours = outcome(drop_in_for(record), sample)
-            theirs, exact = record.op(sample.input, *sample.args, **sample.kwargs), outcome(record.op, sample, widen=True)
+            theirs, exact = (
+                record.op(sample.input, *sample.args, **sample.kwargs),
+                outcome(record.op, sample, widen=True),
+            )
             assert (ours[0].shape, ours[0].dtype) == (theirs.shape, theirs.dtype), sample
             for actual, wanted in zip(ours, exact, strict=True):
                 assert_near(actual, wanted, TOLERANCES[actual.dtype.to_real()], sample)

@@ -42,6 +42,14 @@ def _summable(x: Tensor) -> Tensor:
     return x.float() if x.dtype in arguments.HALVES else x
 
 
+def _stretched(x: Spec, aligned: Shape, axis: int, length: int) -> tuple[Spec, Shape | None]:
+    """The input as the kernel gets it, and the shape to expand it to, if any."""
+    if x.shape and aligned[axis] == length:
+        return x, None
+    shape = (*aligned[:axis], length, *aligned[axis + 1 :])
+    return Spec(shape, torch.float32 if x.dtype in arguments.HALVES else x.dtype), shape
+
+
 def _matched(
     measure: Measure, x1: Spec, x2: Spec, dim: int, keepdim: bool, dtype: torch.dtype, widest: str
 ) -> _Matched:
@@ -50,15 +58,8 @@ def _matched(
     axis = arguments.axis_of(dim, rank)
     first, second = ((1,) * (rank - len(x.shape)) + tuple(x.shape) for x in (x1, x2))
     length = second[axis] if first[axis] == 1 else first[axis]
-
-    def stretch(x: Spec, aligned: Shape) -> tuple[Spec, Shape | None]:
-        if x.shape and aligned[axis] == length:
-            return x, None
-        shape = (*aligned[:axis], length, *aligned[axis + 1 :])
-        return Spec(shape, torch.float32 if x.dtype in arguments.HALVES else x.dtype), shape
-
     keepdim = bool(keepdim and (x1.shape or x2.shape))
-    (x1, for_x1), (x2, for_x2) = stretch(x1, first), stretch(x2, second)
+    (x1, for_x1), (x2, for_x2) = _stretched(x1, first, axis, length), _stretched(x2, second, axis, length)
     wider = dtype if dtype is torch.float64 else None
     plan = plan_paired(framework, measure, x1.shape, x2.shape, x1.dtype, x2.dtype, axis, keepdim, wider, widest)
     return _Matched(plan, dtype, (for_x1, for_x2))
