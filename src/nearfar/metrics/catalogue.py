@@ -27,9 +27,9 @@ def _minkowski_family(gap: gaps.Gap) -> list[Metric]:
 METRICS: dict[str, Metric] = {
     metric.name: metric
     for metric in (
-        *_minkowski_family(gaps.plain_gap),
+        *(replace(metric, has_box_bound=True) for metric in _minkowski_family(gaps.plain_gap)),
         *(replace(metric, name=f"shifted_{metric.name}") for metric in _minkowski_family(gaps.shifted_gap)),
-        gaps.sqeuclidean(gaps.plain_gap),
+        replace(gaps.sqeuclidean(gaps.plain_gap), has_box_bound=True),
         gaps.half_sqeuclidean(gaps.plain_gap),
         gaps.floored_cityblock(gaps.plain_gap),
         angles.DOT,

@@ -87,6 +87,8 @@ class Metric:
     # pass over all pairs from summing each pair again.
     recover: Callable[[Value, Params], tuple[Values, Values]] | None = None
     degree: int = 1  # scaling both vectors by t scales the value by t to this power
+    # Whether the value grows with each |x[k] - y[k]|, so that no row in a box is nearer than its nearest point.
+    has_box_bound: bool = False
     is_similarity: bool = False  # nearest means largest
 
     @property
