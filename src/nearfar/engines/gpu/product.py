@@ -1,0 +1,206 @@
+"""Euclidean, cosine and dot over all pairs, as a guarded matrix product on the tensor cores.
+
+A float32 product is three float16 ones: high by low, low by high, high by high. Tensor cores
+truncate as they add, so each step's product starts from zero, the small terms first, and joins
+the total outside them. Pairs whose error bound breaks the contract are marked for `repair`.
+"""
+
+from dataclasses import dataclass, replace
+
+import triton.language as tl
+
+from nearfar.engines import bounds
+from nearfar.engines.gpu import repair
+from nearfar.engines.gpu.direct import PADDED_ROWS
+from nearfar.engines.gpu.language import Block, Blocks, along, any_of, jit
+from nearfar.engines.gpu.layouts import ceil_div
+from nearfar.engines.gpu.marks import WORD, count_bits, to_words
+from nearfar.engines.gpu.packing import FACTOR, IS_SPLIT, SQUARE, is_narrow, launch_packing, measure_plane
+from nearfar.engines.gpu.programs import Buffer, Card, Length
+from nearfar.engines.gpu.repair import HAS_DENSE_TILE, VOTES
+from nearfar.engines.gpu.sums import joined, repeated, unit_scales
+from nearfar.engines.gpu.tiles import Pairs, is_computed, locate, result_size, store_tile
+from nearfar.metrics.definition import Params
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    registers: int | None = None
+    carries: bool = False  # whether the total's rounding is carried into the next step
+    may_be_whole: bool = False  # whether the inputs are narrow enough to have no low halves
+
+
+SINGLE_TILE = Tile(128, 128, 64, 8, 3)
+DOUBLE_TILE = Tile(64, 64, 16, 4, 3)
+# Past this many steps, the roundings of the total would outweigh those of the tensor cores.
+MOST_PLAIN_STEPS = 32
+# Past this many terms, a sample of tiles is worth a launch of its own: it can spare a product that would fail.
+LEAST_SAMPLED_WORK = 2**32
+# The product is skipped if three in four of the sampled tiles went to the direct kernel.
+_GOOD_TILE_VOTES = tl.constexpr(3)
+
+
+@jit
+def split_product(x_high: Block, x_low: Block, y_high: Block, y_low: Block, start: Block) -> Block:
+    return tl.dot(x_high, y_high, tl.dot(x_high, y_low, tl.dot(x_low, y_high, start)))
+
+
+@jit
+def _negated_product(x: Block, y: Block, width: Block, TILE: tl.constexpr, IS_WHOLE: tl.constexpr) -> Block:
+    """Negated, because Triton would move an addition back into the tensor cores."""
+    DTYPE: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
+    total = tl.zeros((TILE.rows, TILE.columns), DTYPE)
+    lost = tl.zeros((TILE.rows, TILE.columns), DTYPE)
+    x += along(TILE.depth, 1, 2)
+    y += along(TILE.depth, 0, 2)
+    for first in range(0, width, TILE.depth):
+        if IS_WHOLE:
+            part = tl.dot(tl.load(x + first), tl.load(y + first), lost, out_dtype=DTYPE)
+        else:
+            low = first + width
+            part = split_product(tl.load(x + first), tl.load(x + low), tl.load(y + first), tl.load(y + low), lost)
+        lowered = total - part
+        if TILE.carries:
+            lost = part - (total - lowered)
+        total = lowered
+    return total
+
+
+@jit
+def product_pairs(
+    x: Block,
+    x_measures: Block,
+    y: Block,
+    y_measures: Block,
+    out: Block,
+    marks: Block,
+    counts: Block,
+    verdicts: Block,
+    spacing: Block,
+    is_sample: Block,
+    plane: Block,
+    width: Block,
+    limit: Block,
+    sizes: Blocks,
+    METRIC: tl.constexpr,
+    TILE: tl.constexpr,
+    FORM: tl.constexpr,
+    MOST_LISTED: tl.constexpr,
+) -> None:
+    """One launch takes every tile whose number `spacing` divides, as a sample, and a second takes the others."""
+    program = tl.program_id(0)
+    tile = program * spacing if is_sample != 0 else program + program // (spacing - 1) + 1
+    is_hopeless = tl.load(verdicts + VOTES, is_sample == 0, 0) > 0
+    item, top, left = locate(tile, sizes, TILE.rows, TILE.columns)
+    if FORM != "full" and left + TILE.columns <= top:
+        tl.store(counts + tile, 0)
+        return
+    if is_hopeless:
+        tl.store(counts + tile, MOST_LISTED + 1)
+        return
+    i = top + along(TILE.rows, 0, 2)
+    j = left + along(TILE.columns, 1, 2)
+    x_slot = item.to(tl.int64) * (tl.cdiv(sizes.n, PADDED_ROWS) * PADDED_ROWS) + i
+    y_slot = item.to(tl.int64) * (tl.cdiv(sizes.m, PADDED_ROWS) * PADDED_ROWS) + j
+    x_measures += x_slot
+    y_measures += y_slot
+    if METRIC.dtype == tl.float64:
+        negated = _negated_product(x + x_slot * width, y + y_slot * width, width, TILE, True)
+    else:
+        x += x_slot * width * 2
+        y += y_slot * width * 2
+        if TILE.may_be_whole:
+            if any_of(tl.load(x_measures + IS_SPLIT * plane)) | any_of(tl.load(y_measures + IS_SPLIT * plane)):
+                negated = _negated_product(x, y, width, TILE, False)
+            else:
+                negated = _negated_product(x, y, width, TILE, True)
+        else:
+            negated = _negated_product(x, y, width, TILE, False)
+
+    x_square = tl.load(x_measures + SQUARE * plane)
+    y_square = tl.load(y_measures + SQUARE * plane)
+    x_factor = tl.load(x_measures + FACTOR * plane)
+    y_factor = tl.load(y_measures + FACTOR * plane)
+    limit = tl.full((), limit, METRIC.dtype)
+    one = tl.full((), 1.0, METRIC.dtype)
+    squares = x_square + y_square
+    if METRIC.is_gap:
+        total = squares + negated * (2.0 * x_factor) * y_factor
+        is_trusted = total > limit * squares
+    else:
+        total = negated * -x_factor * y_factor
+        is_trusted = squares == squares
+        if METRIC.is_angle:
+            # Only equal rows must give exactly 1, and they have equal squares.
+            is_trusted &= (total <= limit) | (x_square != y_square)
+    count = 0
+    if any_of(~is_trusted):
+        ACROSS: tl.constexpr = TILE.columns // WORD
+        words = to_words(~is_trusted & is_computed(i, j, sizes, FORM))
+        count = tl.sum(count_bits(words))
+        own_marks = marks + tile.to(tl.int64) * (TILE.rows * ACROSS)
+        tl.store(own_marks + along(TILE.rows, 0, 2) * ACROSS + along(ACROSS, 1, 2), words)
+    tl.store(counts + tile, count)
+    if is_sample != 0:
+        tl.atomic_add(verdicts + VOTES, tl.where(count > MOST_LISTED, 1, -_GOOD_TILE_VOTES), sem="relaxed")
+    if count > MOST_LISTED:
+        tl.store(verdicts + HAS_DENSE_TILE, 1)
+    else:
+        totals = joined((total,), repeated(one, METRIC.total_count - 1))
+        value = METRIC.finish(totals, unit_scales(METRIC), Params(2.0 * one, 0.0 * one, 0.0 * one))
+        store_tile(out + item * result_size(sizes, FORM), i, j, value, left >= top + TILE.rows, sizes, FORM)
+
+
+def fitted(tile: Tile, card: Card) -> Tile:
+    """Shorter steps, where the card's shared memory cannot hold every stage."""
+    while (tile.rows + tile.columns) * tile.depth * 4 * tile.stages > card.shared_bytes:
+        tile = replace(tile, depth=tile.depth // 2)
+    return tile
+
+
+def _tile(pairs: Pairs) -> Tile:
+    job = pairs.job
+    if job.working_type == "float64":
+        return replace(DOUBLE_TILE, carries=pairs.sizes.d > 1024 * DOUBLE_TILE.depth)
+    tile = fitted(SINGLE_TILE, pairs.program.card)
+    return replace(tile, carries=pairs.sizes.d > MOST_PLAIN_STEPS * tile.depth, may_be_whole=is_narrow(pairs))
+
+
+def _limit(pairs: Pairs, tile: Tile, steps: int) -> float:
+    working_type = pairs.job.working_type
+    if not pairs.formula().is_gap:
+        return bounds.largest_trusted_cosine(working_type)
+    capability = pairs.program.card.capability
+    dot_error = bounds.tensor_core_error(working_type, "float16", capability, tile.depth, 2 if tile.carries else steps)
+    square_error = bounds.packed_square_error(working_type, pairs.sizes.d)
+    return bounds.least_trusted_gap(working_type, dot_error, square_error, pairs.job.metric.degree)
+
+
+def launch_product(pairs: Pairs, out: Buffer) -> None:
+    program, tile = pairs.program, _tile(pairs)
+    steps = ceil_div(pairs.sizes.d, tile.depth)
+    width, tiles = Length(steps * tile.depth), pairs.tile_count(tile.rows, tile.columns)
+    ledger = repair.ledger(program, tiles, tile.rows, tile.columns)
+    x, y = launch_packing(pairs, "float16", width, ledger.verdicts)
+    is_sampled = pairs.work >= LEAST_SAMPLED_WORK and tiles >= 4 * program.card.processors
+    spacing = ceil_div(tiles, program.card.processors) | 1 if is_sampled else 1
+    sampled = ceil_div(tiles, spacing)
+    for count, is_sample in ((sampled, 1), (tiles - sampled, 0)):
+        program.launch(
+            product_pairs,
+            count,
+            (*x, *y, out, ledger.marks, ledger.counts, ledger.verdicts),
+            *(spacing, is_sample, measure_plane(pairs), width, _limit(pairs, tile, steps), pairs.sizes),
+            *(pairs.formula(is_quick=True), tile, pairs.form, ledger.most_listed),
+            warps=tile.warps,
+            stages=tile.stages,
+            registers=tile.registers,
+        )
+    # The packed rows have served, and their memory is large enough for the panels.
+    panels = replace(x.rows, type_name=pairs.job.working_type), replace(y.rows, type_name=pairs.job.working_type)
+    repair.launch_repair(pairs, ledger, panels, out)

@@ -1,0 +1,110 @@
+"""Every kernel over all pairs against the float64 reference, on sizes that are not whole tiles."""
+
+import numpy as np
+import pytest
+
+from nearfar.testing import OPERATORS
+from nearfar.testing.data import clustered, far, tied
+from nearfar.testing.metrics import METRICS
+from nearfar.testing.records import normal, sample
+from nearfar.testing.reference import upstream_for
+
+CDIST, PDIST = OPERATORS["cdist"], OPERATORS["pdist"]
+PRODUCTS = ["euclidean", "sqeuclidean", "cosine", "dot"]
+PRODUCT_KERNELS = {"pack_rows", "product_pairs", "repair_listed", "repair_dense", "product_slopes"}
+
+
+def awkward_sets(n, m, d, name):
+    """Ordinary rows, and among them equal, close, zero, huge and tiny ones."""
+    x, y = sample((n, d), (m, d)).arrays()
+    largest = 1e12 if name in ("dot", "sqeuclidean") else 1e25
+    y[0] = x[0]
+    y[-1] = x[-1] + 1e-3 * y[-1]
+    x[1] = y[1] = 0
+    x[2] *= largest
+    x[3] /= largest
+    return x, y
+
+
+@pytest.mark.parametrize("name", METRICS)
+def test_every_metric(gpu, name):
+    gpu.check(CDIST, *awkward_sets(6, 9, 5, name), **METRICS[name].keywords)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "shapes"),
+    [
+        ("euclidean", "float32", ((37, 3), (21, 3))),
+        ("sqeuclidean", "float32", ((2, 13, 4), (2, 20, 4))),
+        ("cosine", "float32", ((13, 3), (70, 3))),
+        ("cityblock", "float32", ((35, 12), (68, 12))),
+        ("cityblock", "float64", ((2, 17, 9), (2, 19, 9))),
+        ("chebyshev", "float32", ((17, 9), (19, 9))),
+        ("p3", "float16", ((17, 9), (19, 9))),
+        ("euclidean", "float32", ((3, 141), (13, 141))),
+        ("cosine", "bfloat16", ((11, 40), (1, 40))),
+        ("euclidean", "float32", ((3, 2), (1100, 2))),
+    ],
+    ids=str,
+)
+def test_direct_tiles(gpu, launched, name, dtype, shapes):
+    gpu.check(CDIST, *sample(*shapes).arrays(), dtype=dtype, **METRICS[name].keywords)
+    assert not launched & PRODUCT_KERNELS
+
+
+@pytest.mark.parametrize("operator", [CDIST, PDIST], ids=["mirrored", "condensed"])
+@pytest.mark.parametrize(("name", "shape"), [("euclidean", (2, 7, 3)), ("chebyshev", (37, 3)), ("cityblock", (68, 9))])
+def test_direct_tiles_of_one_set(gpu, operator, name, shape):
+    out = gpu.check(operator, *sample(shape, draw=tied).arrays(), **METRICS[name].keywords)
+    assert operator is PDIST or np.array_equal(out, out.mT)
+
+
+def test_the_wide_tile_redoes_pairs_that_leave_the_range(gpu):
+    gpu.check(CDIST, *awkward_sets(17, 19, 9, "p3"), p=3)
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_the_product_leaves_awkward_pairs_to_the_direct_kernels(gpu, launched, name):
+    gpu.check(CDIST, *awkward_sets(37, 45, 19, name), metric=name)
+    assert launched >= PRODUCT_KERNELS
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "draw", "shapes"),
+    [
+        ("euclidean", "float32", normal, ((131, 141), (150, 141))),
+        ("euclidean", "float32", far, ((2, 33, 24), (2, 600, 24))),
+        ("euclidean", "float32", clustered, ((65, 17), (52, 17))),
+        ("euclidean", "float16", normal, ((33, 24), (36, 24))),
+        ("euclidean", "bfloat16", far, ((33, 24), (36, 24))),
+        ("cosine", "bfloat16", normal, ((33, 24), (36, 24))),
+        ("sqeuclidean", "float64", far, ((67, 18), (35, 18))),
+        ("cosine", "float64", normal, ((33, 18), (35, 18))),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
+def test_product_tiles(gpu, launched, name, dtype, draw, shapes):
+    gpu.check(CDIST, *sample(*shapes, draw=draw).arrays(), dtype=dtype, metric=name)
+    assert launched >= PRODUCT_KERNELS
+
+
+@pytest.mark.parametrize("operator", [CDIST, PDIST], ids=["mirrored", "condensed"])
+@pytest.mark.parametrize(("name", "shape"), [("euclidean", (140, 17)), ("cosine", (2, 35, 17))])
+def test_product_tiles_of_one_set(gpu, launched, operator, name, shape):
+    (x,) = sample(shape).arrays()
+    x[..., -1, :] = x[..., 0, :]
+    out = gpu.check(operator, x, metric=name)
+    square = out if operator is CDIST else None
+    assert launched >= PRODUCT_KERNELS
+    if square is not None:
+        assert np.array_equal(square, square.mT)
+        assert not square[..., 0, [0, -1]].any()
+
+
+@pytest.mark.parametrize("name", ["euclidean", "cosine"])
+def test_rows_that_are_not_finite_spoil_only_their_own_pairs(gpu, name):
+    x, y = sample((33, 17), (35, 17)).arrays()
+    x[4, 2], y[7, 5] = np.nan, np.inf
+    upstream = upstream_for((33, 35))
+    upstream[4], upstream[:, 7] = 0, 0
+    gpu.check(CDIST, x, y, upstream=upstream, metric=name)
