@@ -199,11 +199,15 @@ def test_normalize_has_higher_and_batched_derivatives(eps):
     assert torch.autograd.gradgradcheck(function, x, check_fwd_over_rev=True)
 
 
-def test_normalize_runs_a_hook_once_and_keeps_the_memory_format():
-    x, seen = values(2, 3, 4, 5).contiguous(memory_format=torch.channels_last).requires_grad_(), []
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_normalize_runs_a_hook_once_keeps_the_memory_format_and_may_be_written_to(torch_backend, dtype):
+    x, seen = (
+        values(2, 3, 4, 5, dtype=dtype).to(torch_backend.device, memory_format=torch.channels_last).requires_grad_(),
+        [],
+    )
     x.register_hook(seen.append)
-    out = drop_ins.normalize(x)
-    assert out.stride() == F.normalize(x).stride()
+    out = torch_backend.call(record_of("normalize"), x)
+    assert out.is_contiguous(memory_format=torch.channels_last) or torch_backend.engine != "cpu"
     torch.autograd.grad(out.mul_(2).sum(), x, create_graph=True)
     assert len(seen) == 1
 

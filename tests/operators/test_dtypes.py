@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from nearfar.testing import OPERATORS, about, cases, formulas, to_float64, type_of
+from nearfar.testing import OPERATORS, Backend, about, cases, formulas, to_float64, type_of
 from nearfar.testing.dtypes import HALVES, NARROW_INTEGERS, WIDE_INTEGERS, as_values_of
 from nearfar.testing.records import sample
 
@@ -23,6 +23,22 @@ def test_half_types(case):
 def test_integer_types(case):
     expected = case.operator.expected(SAMPLE.arrays(case.dtype), {})
     case.backend.check_inputs(case.operator, case.inputs(SAMPLE), {}, expected)
+
+
+@pytest.mark.parametrize("operator", OPERATORS.values(), ids=lambda operator: operator.name)
+def test_each_operator_takes_the_types_that_its_record_says(operator):
+    backend, smooth = Backend("torch", "portable"), operator.samples()[0]
+    for dtype in (*NARROW_INTEGERS, *WIDE_INTEGERS, "complex64"):
+        arrays = smooth.arrays("float32" if dtype == "complex64" else dtype)
+        inputs, expected = [backend.array(array, dtype) for array in arrays], operator.expected(arrays, smooth.keywords)
+        with about(dtype):
+            if dtype in operator.input_types:
+                backend.check_inputs(operator, inputs, smooth.keywords, expected)
+            elif dtype == "complex64" and operator.takes_complex:
+                expected.values.check(to_float64(backend.call(operator, *inputs, **smooth.keywords).real), "float32")
+            else:
+                with pytest.raises((TypeError, RuntimeError), match=dtype):
+                    backend.call(operator, *inputs, **smooth.keywords)
 
 
 @pytest.mark.parametrize("operator", [PAIRED, CDIST], ids=lambda operator: operator.name)

@@ -1,14 +1,18 @@
 """The table's own soundness: its references are right, and its checks can fail."""
 
+import doctest
 import subprocess
 import sys
 from decimal import Decimal, localcontext
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from scipy.spatial import distance
 
 from nearfar.testing import METRICS, OPERATORS, formulas
+from nearfar.testing.support import support_table
 
 EVERY_VARIANT = [(name, variant) for name, operator in OPERATORS.items() for variant in operator.variants]
 
@@ -62,8 +66,18 @@ def test_checks_fail_just_beyond_the_contract(dtype, for_values, for_gradients):
                 wanted.check(wrong, dtype)
 
 
-def test_unwritten_memory_shows(poisoned):
-    import torch
+def test_the_docs_hold_the_current_support_table():
+    page = (Path(__file__).parents[2] / "docs" / "operators.md").read_text()
+    assert f"\n{support_table()}\n\n" in page, "replace the table with the output of python -m nearfar.testing.support"
 
+
+def test_the_docs_example_runs():
+    page = Path(__file__).parents[2] / "docs" / "operators.md"
+    outcome = doctest.testfile(str(page), module_relative=False)
+    assert outcome.attempted
+    assert not outcome.failed
+
+
+def test_unwritten_memory_shows(poisoned):
     for module in (np, torch):
         assert module.isnan(module.empty((3, 2), dtype=module.float32)).all()

@@ -190,6 +190,10 @@ def _extension(
     return is_swapped, [(head, parts[0], short), (tail, parts[1], padding)]
 
 
+def _restored(gradient: Array, like: Array) -> Array:
+    return gradient if gradient.shape == like.shape else gradient.reshape(like.shape)
+
+
 def _describe_padded(
     x: Operand, y: Operand, pad_value: float, replicate: bool, grad: Operand | None = None
 ) -> Description:
@@ -227,4 +231,4 @@ def dot_product_with_padding_gradient(
     for tail in tails:
         for_long = framework.xp.concat((for_long, gradients(framework, *tail, None, grad, (True, False))[0]), axis=1)
     dx, dy = (for_short, for_long) if is_swapped else (for_long, for_short)
-    return dx.reshape(x.shape), dy.reshape(y.shape)
+    return _restored(dx, x), _restored(dy, y)

@@ -192,6 +192,7 @@ NATIVE = (
             Refusal(sample((3,), dtype="int32"), TypeError, "dtype must be a real floating type.*int32"),
         ),
         {f"p{p:g}": {"p": p} for p in NORM_ORDERS},
+        takes_complex=True,
     ),
     Operator(
         "cdist",

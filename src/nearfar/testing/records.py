@@ -65,6 +65,7 @@ class Operator:
     variants: Mapping[str, Keywords] = field(default_factory=lambda: {"default": {}})  # each metric, or each p
     frameworks: tuple[str, ...] = ("numpy", "torch")
     input_types: tuple[str, ...] = REALS
+    takes_complex: bool = False
     keeps_type: bool = False  # whether the result has the inputs' type, as opposed to the working type
     transforms: tuple[str, ...] = TRANSFORMS
     gradient_name: str | None = None  # the public function that gives its gradient without autograd

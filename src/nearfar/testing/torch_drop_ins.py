@@ -10,7 +10,7 @@ from numpy.random import Generator
 from nearfar.testing import formulas
 from nearfar.testing.contract import Expected, ExpectedGradient, ExpectedValues
 from nearfar.testing.data import far, identical, tied, vanishing
-from nearfar.testing.dtypes import FLOATS, Floats
+from nearfar.testing.dtypes import FLOATS, REALS, Floats
 from nearfar.testing.native import ONE_SET_LAYOUTS, TWO_SET_LAYOUTS, Arrays, cdist_reference, pdist_reference, twice
 from nearfar.testing.records import Operator, Refusal, Shape, normal, sample
 from nearfar.testing.reference import along, evaluate, upstream_for
@@ -143,9 +143,9 @@ def _norm_refusals(order: str) -> tuple[Refusal, ...]:
     )
 
 
-def _drop_in(name: str, *fields: Any, input_types: tuple[str, ...] = FLOATS) -> Operator:
-    options: dict[str, Any] = {"frameworks": ("torch",), "input_types": input_types, "keeps_type": True}
-    return Operator(f"compat.torch.{name}", *fields, **options)
+def _drop_in(name: str, *fields: Any, **options: Any) -> Operator:
+    shared: dict[str, Any] = {"frameworks": ("torch",), "input_types": FLOATS, "keeps_type": True}
+    return Operator(f"compat.torch.{name}", *fields, **shared | options)
 
 
 TORCH_DROP_INS = (
@@ -174,6 +174,8 @@ TORCH_DROP_INS = (
             Refusal(twice((3, 4), p="a"), TypeError, "p must be a real number, got 'a'"),
         ),
         _orders(2, 1, math.inf),
+        input_types=REALS,
+        takes_complex=True,
     ),
     _drop_in(
         "cdist",
@@ -215,6 +217,7 @@ TORCH_DROP_INS = (
             Refusal(sample((2, 3, 4), dim=(0, 1, 2)), RuntimeError, "at most 2 dimensions for p='fro'"),
         ),
         _orders("fro", 1, 0, math.inf, -2),
+        takes_complex=True,
     ),
     _drop_in(
         "vector_norm",
@@ -222,6 +225,7 @@ TORCH_DROP_INS = (
         _NORM_LAYOUTS,
         (*_norm_refusals("ord"), Refusal(sample((3, 4), ord="fro"), TypeError, "ord must be a real number, got 'fro'")),
         _orders(2, 0.5, 3, -math.inf, name="ord"),
+        takes_complex=True,
     ),
     _drop_in(
         "normalize",
@@ -229,5 +233,6 @@ TORCH_DROP_INS = (
         (*_NORMALIZE_LAYOUTS, sample((40, 3), draw=vanishing, eps=1e-3)),
         _norm_refusals("p"),
         _orders(2, 1, 3, math.inf),
+        takes_complex=True,
     ),
 )

@@ -1,12 +1,13 @@
 """The drop-in for `normalize`.
 
-The plain route divides by the floored norm, and suits every p and every transform. Autograd makes
-six passes of its backward, so ordinary tensors at p = 2 take two fused ones each way, from two
+The plain route divides by the floored norm, and suits every p and every transform. Autograd needs
+several temporaries for its backward, so ordinary tensors at p = 2 take two kernels each way, by two
 identities: x / |x| is the gradient of |x|, and the gradient of g . x / |x| is |g| times that of cos(x, g).
 """
 
 import math
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,65 +18,86 @@ from nearfar.compat.torch.arguments import check_tensor, real
 from nearfar.compat.torch.norms import Dim, NormPlan, describe_vector_norm, plan_norm, unrounded_norm
 from nearfar.compat.torch.results import autocast_dtype, written
 from nearfar.engines import choice
-from nearfar.engines.job import Array
-from nearfar.frameworks import torch as framework
-from nearfar.frameworks.torch import eager
+from nearfar.engines.job import Array, Job, Needs, Pattern
+from nearfar.frameworks.dispatch import remembered
 from nearfar.frameworks.torch.derivatives import wants_gradient
+from nearfar.frameworks.torch.kernels import kernel_for, layered
 from nearfar.frameworks.torch.private import bare_apply, is_ordinary, is_ordinary_gradient
-from nearfar.operators.measures import floored_measure
-from nearfar.operators.plans import plan_paired
+from nearfar.metrics.angles import COSINE_SIMILARITY
 from nearfar.operators.schema import Description, Operand, Spec, described
-
-
-def _order(p: Any) -> float:
-    return 2.0 if p is None or (isinstance(p, str) and p == "fro") else real(p, "p")
 
 
 def _divided(x: Tensor, plan: NormPlan, eps: float) -> Array:
     # The norm stays unrounded: in a half type it might overflow, and eps would vanish.
-    return (x / unrounded_norm(x, plan).clamp_min(eps)).to(autocast_dtype(x.dtype, x))
+    quotient, dtype = x / unrounded_norm(x, plan).clamp_min(eps), autocast_dtype(x.dtype, x)
+    return quotient if quotient.dtype is dtype else quotient.to(dtype)
 
 
-def _fused(x: Tensor, plan: NormPlan, eps: float) -> Array:
-    job, engine = plan.job, choice.chosen.name
-    norms, state = eager.forward(job, engine, x, None, True)
-    lengths = (norms / eps).clamp_max_(1.0)
-    return eager.backward(job, engine, x, None, state, lengths, (True, False))[0]
+@remembered
+def _jobs(norm: Job, eps: float) -> tuple[Job, Job]:
+    """The norm of x, and its cosine with the upstream gradient. Both carry eps as their floor."""
+    floored = replace(norm, params=norm.params._replace(floor=eps))
+    return floored, replace(floored, metric=COSINE_SIMILARITY, y_shape=norm.x_shape, y_type=norm.x_type)
+
+
+class _UnitVectors:
+    """A pattern on an engine's own arrays, whose result and gradient are both made by `paired.backward`.
+
+    Indexing with `...` keeps a 0-d NumPy array from becoming a scalar.
+    """
+
+    def __init__(self, paired: Pattern) -> None:
+        self.paired = paired
+
+    def forward(self, job: Job, x: Array, y: None, keep: bool) -> tuple[Array, None]:
+        norms, state = self.paired.forward(job, x, None, True)
+        lengths = norms.clip(None, job.params.floor) / job.params.floor
+        return self.paired.backward(job, x, None, state, lengths[...], (True, False))[0], None
+
+    def backward(self, job: Job, x: Array, y: None, residual: None, grad: Array, needs: Needs) -> Any:
+        state: Array = self.paired.forward(job, x, grad, True)[1]
+        lengths = (state[2] ** 0.5 * state[4]).clip(job.params.floor, None)  # of grad, floored as in the cosine
+        return self.paired.backward(job, x, grad, state, lengths[...], needs)
+
+
+def _kernel(x: Tensor, plan: NormPlan, eps: float) -> Pattern | None:
+    """None where only the plain route is right."""
+    if is_dynamo_compiling() or plan.job.params.p != 2 or not 0 < eps < math.inf or plan.is_complex:
+        return None
+    if not is_ordinary(x, None) or autocast_dtype(plan.dtype, x) is not plan.dtype:
+        return None
+    paired: Any = kernel_for(plan.job, choice.chosen.name, x, None)
+    return None if paired is None else layered(paired, _UnitVectors)
+
+
+def _fused(x: Tensor, kernel: Pattern, plan: NormPlan, eps: float) -> Array:
+    out = kernel.forward(_jobs(plan.job, eps)[0], x, None, False)[0]
+    return out if out.dtype is plan.dtype else out.view(plan.dtype)  # NumPy holds bfloat16 as integers
 
 
 class _Normalized(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, plan: NormPlan, eps: float) -> Array:
-        context.call = plan, eps, choice.chosen.name
+    def forward(context: Any, x: Tensor, kernel: Pattern, plan: NormPlan, eps: float) -> Array:
+        context.call = kernel, plan, eps, choice.chosen.name
         context.save_for_backward(x)
-        return _fused(x, plan, eps)
+        return _fused(x, kernel, plan, eps).detach()  # a view made here could not be written to
 
     @staticmethod
-    def backward(context: Any, grad: Tensor) -> tuple[Array, None, None]:
-        (x,), (plan, eps, engine) = context.saved_tensors, context.call
-        if (is_recording := torch.is_grad_enabled()) or not (is_ordinary(x, None) and is_ordinary_gradient(grad)):
-            with torch.enable_grad(), choice.engine(engine) if engine else nullcontext():
-                x = x.view_as(x)  # or the hooks on x would run twice
-                return torch.autograd.grad(_divided(x, plan, eps), x, grad, create_graph=is_recording)[0], None, None
-        cosine, shape, dtype = floored_measure("cosine_similarity", eps), x.shape, x.dtype
-        job = plan_paired(framework, cosine, shape, shape, dtype, dtype, plan.job.axes, True, None, "float64").job
-        state: Array = eager.forward(job, engine, x, grad, True)[1]
-        lengths = state[2].sqrt().mul_(state[4]).clamp_min_(eps)  # of grad, floored as the cosine floors it
-        return eager.backward(job, engine, x, grad, state, lengths, (True, False))[0], None, None
+    def backward(context: Any, grad: Tensor) -> tuple[Array, None, None, None]:
+        (x,), (kernel, plan, eps, engine) = context.saved_tensors, context.call
+        is_recording = torch.is_grad_enabled()
+        if not is_recording and is_ordinary(x, None) and is_ordinary_gradient(grad):
+            return kernel.backward(_jobs(plan.job, eps)[1], x, None, None, grad, (True, False))[0], None, None, None
+        with torch.enable_grad(), choice.engine(engine) if engine else nullcontext():
+            x = x.view_as(x)  # or the hooks on x would run twice
+            return torch.autograd.grad(_divided(x, plan, eps), x, grad, create_graph=is_recording)[0], None, None, None
 
 
 _apply = bare_apply(_Normalized)
 
 
-def _can_fuse(x: Tensor, plan: NormPlan, eps: float) -> bool:
-    return (
-        not is_dynamo_compiling()
-        and plan.job.params.p == 2
-        and eps > 0
-        and not plan.is_complex
-        and is_ordinary(x, None)
-        and autocast_dtype(plan.dtype, x) is plan.dtype
-    )
+def _order(p: Any) -> float:
+    return 2.0 if p is None or (isinstance(p, str) and p == "fro") else real(p, "p")
 
 
 def _describe(input: Operand, p: float, dim: Dim, eps: float, out: Any) -> Description:
@@ -88,6 +110,8 @@ def normalize(input: Tensor, p: float = 2.0, dim: Dim = 1, eps: float = 1e-12, o
     """`torch.nn.functional.normalize`: each vector along `dim` divided by its p-norm, floored at `eps`."""
     check_tensor(input, "input")
     plan, eps = plan_norm(input.shape, input.dtype, _order(p), dim, True, None), real(eps, "eps")
-    route = _divided if not _can_fuse(input, plan, eps) else _apply if wants_gradient(input, None) else _fused
-    result: Tensor = route(input, plan, eps)
+    if (kernel := _kernel(input, plan, eps)) is None:
+        result: Tensor = _divided(input, plan, eps)
+    else:
+        result = (_apply if wants_gradient(input, None) else _fused)(input, kernel, plan, eps)
     return result if out is None else written(result, out)
