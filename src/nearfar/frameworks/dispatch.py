@@ -1,20 +1,15 @@
 """Finds the framework of a call's arrays, importing none that the caller has not."""
 
 import sys
-from collections.abc import Callable
-from functools import cache, lru_cache, wraps
-from typing import Any, ParamSpec, Protocol, TypeVar
+from functools import cache
+from typing import Any, Protocol
 
 from numpy import ndarray
 
 from nearfar.engines.job import Array, Job, Needs
 from nearfar.frameworks import numpy
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-
-# Room for every shape in a large model, at about a kilobyte each.
-_REMEMBERED_CALLS = 1024
+from nearfar.frameworks.caching import is_compiling as is_compiling
+from nearfar.frameworks.caching import remembered as remembered
 
 
 class Framework(Protocol):
@@ -51,27 +46,6 @@ class Framework(Protocol):
 
     def real_pairs(self, x: Array) -> Array:
         """A complex array as a real one with one more axis, of length 2."""
-
-
-def is_compiling() -> bool:
-    """Whether `torch.compile` is reading this code, in which case it must stay clear of every cache."""
-    return getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", bool)()
-
-
-def remembered(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """The pure function with a cache, which compiled code and unhashable arguments go past."""
-    cached: Callable[..., Result] = lru_cache(_REMEMBERED_CALLS, typed=True)(function)
-
-    @wraps(function)
-    def lookup(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        if not is_compiling():
-            try:
-                return cached(*arguments, **keywords)
-            except TypeError:  # a list or a symbolic size; the function's own error comes again below
-                pass
-        return function(*arguments, **keywords)
-
-    return lookup
 
 
 def _framework_of_type(kind: type) -> Framework:

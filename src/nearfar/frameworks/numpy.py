@@ -1,6 +1,7 @@
 """NumPy arrays, and whatever converts to them."""
 
 import importlib
+import sys
 from typing import Any, cast
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from nearfar.engines.choice import chosen
 from nearfar.engines.cpu import all_pairs, paired
 from nearfar.engines.job import Array, Job, Needs, Pattern
+from nearfar.frameworks.caching import is_compiling
 
 NAME = "NumPy"
 xp = np
@@ -51,6 +53,8 @@ def pattern_module(engine: str | None, pattern: str) -> Pattern:
 
 
 def run(job: Job, x: Array, y: Array | None) -> Array:
+    if is_compiling():  # it takes up NumPy code too, and would go on to read the engine
+        return sys.modules["torch"].compiler.disable(run)(job, x, y)
     return pattern_module(chosen.name, job.pattern).forward(job, x, y, False)[0]
 
 

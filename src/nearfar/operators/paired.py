@@ -8,6 +8,7 @@ from numpy import ndarray
 
 from nearfar.engines.job import Array, Job, Shape
 from nearfar.frameworks import numpy
+from nearfar.frameworks.caching import REMEMBERED_CALLS
 from nearfar.frameworks.dispatch import adopt, framework_of
 from nearfar.metrics.catalogue import Measure
 from nearfar.operators.measures import named_measure, norm_measure
@@ -19,7 +20,7 @@ Axis: TypeAlias = int | Sequence[int] | None
 _COSINE_SIMILARITY = named_measure("cosine_similarity", {})
 
 
-@lru_cache
+@lru_cache(REMEMBERED_CALLS)
 def _bare_job(measure: Measure, x: Shape, y: Shape, x_dtype: Any, y_dtype: Any, axis: Any) -> Job | None:
     """The job of a call on NumPy arrays, if there is nothing else to do before or after it."""
     plan = plan_paired(numpy, measure, x, y, x_dtype, y_dtype, axis, False, None, "float64")

@@ -85,7 +85,7 @@ class Dual:
 
 
 _LINEAR = ("cast", "permute", "broadcast", "contiguous", "narrow", "take", "sum")
-_CONSTANT = ("constant", "sign", "tile_size", "detach", "full", "arange")
+_CONSTANT = ("constant", "sign", "detach", "full", "arange")
 
 
 def _linear(function: Callable[..., Array]) -> Callable[..., Array]:

@@ -33,7 +33,7 @@ class Pairs:
         self.metric = job.metric
         self.plain = arrays_for(value_of(operands[0]).__class__)
         self.arrays = with_duals(self.plain) if any(isinstance(one, Dual) for one in operands) else self.plain
-        self.limit = self.arrays.tile_size(operands[0]) if tiled else None
+        self.limit = self.plain.tile_size(value_of(operands[0])) if tiled else None
 
     def values(self, x: Array, y: Array, keep: bool = False) -> Values:
         """Each pair's value, followed by its state if that is to be kept."""
@@ -145,7 +145,10 @@ class Pairs:
 
     def _silenced(self, product: Array, factor: Array) -> Array:
         """A zero factor cancels NaN. Other products stay, for their derivative by the factor is not 0."""
-        return self.arrays.where((product != product) & (factor == 0.0), 0.0, product)
+        is_nan = product != product
+        if isinstance(product, Dual):
+            is_nan = is_nan | (product.tangent != product.tangent)
+        return self.arrays.where(is_nan & (factor == 0.0), 0.0, product)
 
     def _summed_to(self, values: Array, shape: Shape) -> Array:
         for axis, length in enumerate(shape):

@@ -11,7 +11,6 @@ A call takes the cheapest of three routes that is right for it:
 from typing import Any
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
 from nearfar.engines.choice import chosen
 from nearfar.engines.job import Array, Job, Needs
@@ -24,8 +23,8 @@ xp = torch
 
 
 def adopt(value: Any, name: str) -> Array:
-    if value.layout is not torch.strided:
-        raise TypeError(f"{name} must be a dense tensor, got layout {value.layout}")
+    if value.layout is not torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, got a sparse or nested one of layout {value.layout}")
     return value
 
 
@@ -37,33 +36,24 @@ def is_complex(x: Array) -> bool:
     return bool(x.dtype.is_complex)
 
 
-def _compiled() -> Any:
-    # It imports the compiler, which takes seconds.
-    from nearfar.frameworks.torch import compiled
-
-    return compiled
-
-
 def run(job: Job, x: Array, y: Array | None) -> Array:
-    return (_compiled() if is_dynamo_compiling() else eager).forward(job, chosen.name, x, y, False)[0]
+    return eager.forward(job, chosen.name, x, y, False)[0]
 
 
 def run_keeping(job: Job, x: Array, y: Array | None) -> tuple[Array, Array | None]:
-    out, residual = (_compiled() if is_dynamo_compiling() else eager).forward(job, chosen.name, x, y, True)
-    return out, residual
+    return eager.forward(job, chosen.name, x, y, True)
 
 
 def backward(
     job: Job, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: Needs
 ) -> tuple[Array | None, Array | None]:
     check_devices(x, grad, "grad")
-    route = _compiled() if is_dynamo_compiling() else eager
-    dx, dy = route.backward(job, chosen.name, x, y, residual, astype(grad, job.working_type), needs)
-    return dx, dy
+    return eager.backward(job, chosen.name, x, y, residual, astype(grad, job.working_type), needs)
 
 
 def astype(x: Array, type_name: str) -> Array:
-    return x.to(getattr(torch, type_name))
+    dtype = getattr(torch, type_name)
+    return x if x.dtype is dtype else x.to(dtype)
 
 
 def permute(x: Array, order: tuple[int, ...]) -> Array:

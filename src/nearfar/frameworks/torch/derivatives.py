@@ -32,6 +32,7 @@ def _portable(job: Job) -> Any:
     return pattern_module("portable", job.pattern, "cpu")
 
 
+@private.never_compiled
 def forward(job: Job, engine: str | None, x: Array, y: Array | None, keep: bool) -> tuple[Array, Array | None]:
     """The value and, if kept, the residual, under any transform."""
     check_devices(x, y)
@@ -42,6 +43,7 @@ def forward(job: Job, engine: str | None, x: Array, y: Array | None, keep: bool)
     return out, _residual(job, out.detach(), residual) if keep else None
 
 
+@private.never_compiled
 def backward(
     job: Job, engine: str | None, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: Needs
 ) -> Gradients:
@@ -91,6 +93,7 @@ class _Value(torch.autograd.Function):
         context.save_for_forward(x, y)
 
     @staticmethod
+    @private.never_compiled
     def backward(context: Any, grad: Array | None, _: None) -> tuple[Array | None, ...]:
         if grad is None:
             return (None,) * 5
@@ -133,6 +136,7 @@ class _Gradient(torch.autograd.Function):
         context.save_for_forward(x, y, grad)
 
     @staticmethod
+    @private.never_compiled
     def backward(context: Any, *directions: Array | None) -> tuple[Array | None, ...]:
         # The Hessian is symmetric, so pulling a direction back is the same as pushing it forward.
         job, (*inputs, grad) = context.job, context.saved_tensors
@@ -168,6 +172,7 @@ _apply_value: Callable[..., Any] = _Value.apply
 _apply_gradient: Callable[..., Any] = _Gradient.apply
 
 
+@private.never_compiled
 def _forward_with_derivatives(x: Array, y: Array | None, keep: bool, *fields: Any) -> tuple[Array, ...]:
     job, engine = library.rebuilt(x, y, fields)
     if wants_gradient(x, y) or private.is_in_forward_mode():
@@ -176,6 +181,7 @@ def _forward_with_derivatives(x: Array, y: Array | None, keep: bool, *fields: An
         return tuple(torch.ops.nearfar.forward.default(x, y, keep, *fields))
 
 
+@private.never_compiled
 def _backward_with_derivatives(x: Array, y: Array | None, residual: Array, grad: Array, *rest: Any) -> Any:
     job, engine = library.rebuilt(x, y, rest[2:])
     if wants_gradient(x, y) or wants_gradient(grad, None) or private.is_in_forward_mode():

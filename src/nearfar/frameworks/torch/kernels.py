@@ -2,7 +2,8 @@
 
 import importlib
 import importlib.util
-from functools import cache
+from collections.abc import Callable
+from functools import cache, lru_cache
 from typing import Any, cast
 
 import numpy as np
@@ -10,6 +11,10 @@ import torch
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from nearfar.engines.job import Array, Job, Needs, Pattern
+from nearfar.frameworks.caching import REMEMBERED_CALLS
+
+# The gradient of a sum is one number, broadcast. Up to this size, copying it costs less than four array views.
+_LARGEST_COPIED_GRAD = 4096
 
 
 def type_name(dtype: Any) -> str:
@@ -43,21 +48,42 @@ def _as_tensor(array: Array, type_name: str | None) -> Any:
 
 
 class _OnArrays:
-    """A pattern of the CPU engine, which reads and makes NumPy arrays, for tensors."""
+    """A pattern of the CPU engine, which reads and makes NumPy arrays, for tensors.
+
+    Where the pattern takes addresses, contiguous tensors go that way: on small input, viewing them
+    as arrays takes longer than the kernel.
+    """
 
     def __init__(self, pattern: Pattern) -> None:
         self.pattern = pattern
+        self.launch_for = lru_cache(REMEMBERED_CALLS)(getattr(pattern, "by_address", lambda job: None))
 
     def forward(self, job: Job, x: Array, y: Array | None, keep: bool) -> tuple[Array, Array | None]:
-        out, residual = self.pattern.forward(job, _as_array(x), _as_array(y), keep)
+        if x.is_contiguous() and (y is None or y.is_contiguous()) and (launch := self.launch_for(job)):
+            out, residual = launch.forward(x.data_ptr(), None if y is None else y.data_ptr(), keep)
+        else:
+            out, residual = self.pattern.forward(job, _as_array(x), _as_array(y), keep)
         result = torch.from_numpy(out)
         return result, None if residual is None else result if residual is out else torch.from_numpy(residual)
 
     def backward(
         self, job: Job, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: Needs
     ) -> tuple[Array | None, Array | None]:
-        dx, dy = self.pattern.backward(job, _as_array(x), _as_array(y), _as_array(residual), _as_array(grad), needs)
+        if not grad.is_contiguous() and grad.numel() <= _LARGEST_COPIED_GRAD:
+            grad = grad.contiguous()
+        is_contiguous = x.is_contiguous() and (y is None or y.is_contiguous()) and grad.is_contiguous()
+        if is_contiguous and (residual is None or residual.is_contiguous()) and (launch := self.launch_for(job)):
+            second, kept = None if y is None else y.data_ptr(), None if residual is None else residual.data_ptr()
+            dx, dy = launch.backward(x.data_ptr(), second, kept, grad.data_ptr(), needs)
+        else:
+            dx, dy = self.pattern.backward(job, _as_array(x), _as_array(y), _as_array(residual), _as_array(grad), needs)
         return _as_tensor(dx, job.x_type), _as_tensor(dy, job.y_type)
+
+
+@cache
+def layered(kernel: Pattern, layer: Callable[[Pattern], Pattern]) -> Pattern:
+    """A pattern made of calls to the kernel's engine, on that engine's own arrays."""
+    return _OnArrays(layer(kernel.pattern)) if isinstance(kernel, _OnArrays) else layer(kernel)
 
 
 @cache

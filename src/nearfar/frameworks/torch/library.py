@@ -56,6 +56,7 @@ def filled(like: Array, *results: Array | None) -> tuple[Array, ...]:
     return tuple(like.new_empty(0) if result is None else result for result in results)
 
 
+@private.never_compiled
 def _forward(x: Array, y: Array | None, keep: bool, *fields: Any) -> tuple[Array, ...]:
     job, engine = rebuilt(x, y, fields)
     keep = keep and has_own_residual(job)
@@ -76,6 +77,7 @@ def _laid_out(gradient: Array | None, like: Array) -> Array | None:
     return gradient if gradient.stride() == promised.stride() else promised.copy_(gradient)
 
 
+@private.never_compiled
 def _backward(
     x: Array, y: Array | None, residual: Array | None, grad: Array, need_x: bool, need_y: bool, *fields: Any
 ) -> tuple[Array, ...]:

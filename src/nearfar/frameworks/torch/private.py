@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _are_transforms_active = torch._C._are_functorch_transforms_active
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 is_jit_tracing = torch._C._is_tracing
-_is_batched_by_autograd = torch._C._functorch.is_legacy_batchedtensor
 
 below_autograd: Callable[[], AbstractContextManager[Any]] = torch._C._AutoDispatchBelowAutograd
 
@@ -25,20 +26,31 @@ def is_faking() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+def is_ordinary_gradient(tensor: torch.Tensor) -> bool:
+    """Whether it is just what its memory holds, unlike a lazy negation, lazy zeros or a hidden batch."""
+    try:
+        return type(tensor) in _PLAIN_TYPES and tensor.data_ptr() != 0 and not tensor.is_neg()
+    except RuntimeError:  # a wrapper, which has no memory of its own
+        return False
+
+
 def is_ordinary(x: torch.Tensor, y: torch.Tensor | None) -> bool:
-    """Whether the tensors are just what their memory holds, and nothing is watching operations on them."""
-    return (
-        type(x) in _PLAIN_TYPES
-        and not x.is_neg()
-        and (y is None or (type(y) in _PLAIN_TYPES and not y.is_neg()))
-        and forward_ad._current_level < 0
-        and not (_are_transforms_active() or _count_dispatch_modes() or is_jit_tracing())
-    )
+    """Whether both tensors are ordinary, and nothing is watching operations on them."""
+    if _are_transforms_active() or _count_dispatch_modes() or is_jit_tracing() or forward_ad._current_level >= 0:
+        return False
+    return is_ordinary_gradient(x) and (y is None or is_ordinary_gradient(y))
 
 
-def is_ordinary_gradient(grad: torch.Tensor) -> bool:
-    """Autograd also passes zeros that have no memory and, for `is_grads_batched`, hidden batches."""
-    return type(grad) in _PLAIN_TYPES and not (grad.is_neg() or grad._is_zerotensor() or _is_batched_by_autograd(grad))
+def never_compiled(function: Function) -> Function:
+    """Keeps `torch.compile` out of the function and all that it calls, when eager code calls it.
+
+    The compiler takes up every Python frame below a graph break, and would end up reading kernels.
+    `torch.compiler.disable` would slow every call, and import the compiler.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def tracking_tangents() -> AbstractContextManager[Any]:
