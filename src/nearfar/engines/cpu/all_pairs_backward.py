@@ -16,14 +16,14 @@ from typing import NamedTuple
 
 from nearfar.engines.cpu import host
 from nearfar.engines.cpu.flow import Variable, blocks, either, loop, repeat_while, vectors, when
-from nearfar.engines.cpu.folds import Along, Range, State, store_all
+from nearfar.engines.cpu.folds import Range, State, store_all
 from nearfar.engines.cpu.formulas import MERGES, Formulas, LaneOps, on_lanes
 from nearfar.engines.cpu.kernel import Call, wait_for
-from nearfar.engines.cpu.matrices import MIRRORED, Entries, Rows, Sizes, copy_transposed
+from nearfar.engines.cpu.matrices import MIRRORED, Entries, Rows, Sizes, copy_transposed, one_against_many
 from nearfar.engines.cpu.memory import Pointer, on_stack
 from nearfar.engines.cpu.registers import Operand, Register, lane_numbers, least, where, word
 from nearfar.engines.cpu.shuffles import fold_lanes
-from nearfar.engines.cpu.unit_rows import row_squares
+from nearfar.engines.cpu.unit_rows import UnitRows, row_squares
 from nearfar.metrics import angles
 from nearfar.metrics.definition import Fold, Metric, Product, Values
 
@@ -93,15 +93,13 @@ class _Side:
         formulas, lanes, state = self.formulas, self.formulas.lanes, None
         rows = self.source.starting(self.rows[0])
         if formulas.metric.product is Product.ANGLE:
-            state = row_squares(formulas, rows, self.count, self.d, MOST_BLOCK_ROWS)
+            state = row_squares(formulas, rows.__getitem__, self.count, self.d, MOST_BLOCK_ROWS)
         for place in loop(0, padded_count):
             row = least(place, self.count - 1)
-            if state:
-                square, scale = state.totals[0][row], state.scales[0][row]
-                factor = formulas.run(angles.unit_factor, square, scale)
+            unit = state and UnitRows.single(state, row)
             for k, mask in vectors(0, self.d, lanes):
                 part = (rows[row] + k).load(mask)
-                self.at(self.packed, place, k).store(part * (1.0 / scale) * factor if state else part)
+                self.at(self.packed, place, k).store(unit(part) if unit else part)
         return state
 
     def gradient_vectors(self, count: Operand) -> Iterator[Pointer]:
@@ -134,10 +132,6 @@ class _Side:
                 with when(is_first == 0):
                     part.value += (target[self.rows[0] + row] + k).load(mask)
                 (target[self.rows[0] + row] + k).store(part.value, mask)
-
-
-def one_against_many(x: Pointer, y: Rows) -> Along:
-    return Along(lambda pair: (x, y[pair]))
 
 
 @dataclass(frozen=True)

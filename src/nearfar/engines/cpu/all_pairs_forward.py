@@ -13,17 +13,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nearfar.engines import bounds
+from nearfar.engines.cpu.direct import Direct
 from nearfar.engines.cpu.flow import Variable, blocks, either, loop, repeat_while, true_lanes, when
-from nearfar.engines.cpu.folds import Along, Pass, Range, State, load_all
-from nearfar.engines.cpu.formulas import Formulas, LaneOps
+from nearfar.engines.cpu.folds import Along, Pass, Range, State
+from nearfar.engines.cpu.formulas import Formulas
 from nearfar.engines.cpu.kernel import Call
 from nearfar.engines.cpu.matrices import FULL, MIRRORED, Entries, Rows, Sizes, copy_transposed
 from nearfar.engines.cpu.memory import stack_rows
 from nearfar.engines.cpu.registers import Operand, Register, first_lanes, least, most, where
 from nearfar.engines.cpu.tiles import STRIP_ROWS, Panels, Tiles, find_centre, panel_rows, strip_slots
-from nearfar.metrics.catalogue import METRICS
-from nearfar.metrics.definition import Fold, Metric, Product
+from nearfar.metrics.definition import Metric, Product
 
 # The most columns in a run: a strip's totals then take a third of the L1 cache.
 LONGEST_RUN = 3072 // STRIP_ROWS
@@ -65,7 +64,7 @@ class _Strip:
 
 
 # (place among the totals, row in the block, column in the task) -> values, and which to redo.
-_Finisher = Callable[[Register, Register, Register], tuple[Register, Register | None]]
+_Finisher = Callable[[Register, Register, Register], tuple[Register, Register]]
 
 
 class _Forward:
@@ -82,43 +81,23 @@ class _Forward:
         self.panels = Panels(
             formulas, scratch.moved(blocking.panels), scratch.moved(blocking.panel_squares), width, width, d
         )
-        self.state = State(formulas, STRIP_ROWS * LONGEST_RUN)
+        self.direct = Direct(formulas, STRIP_ROWS * LONGEST_RUN)
+        self.state = self.direct.state
         self.has_product = formulas.metric.product in (Product.SQUARED_GAP, Product.ANGLE)
         self.method, self.debt, self.suspect_count, self.packed = Variable(0), Variable(0), Variable(0), Variable(-1)
-        self.least_column, self.zero_is_exact = Variable(formulas.zero), Variable(formulas.zero != 0.0)
-
-    def _pass_of(self, name: str) -> Pass:
-        """The terms of another metric, into the first total."""
-        other = Formulas(METRICS[name], self.formulas.working_type, self.formulas.params)
-        return Pass(other, other.terms, Fold.SUM, self.state.totals[:1])
-
-    def _cosines(self, dot: Register) -> Register:
-        plain, one = self.formulas.with_default_params(), dot.like(1.0)
-        value: Register = plain.finish((dot, one, one), plain.unit_scales)
-        return value
+        self.least_column = Variable(formulas.zero)
 
     def _finish_product(self, place: Register, row: Register, column: Register) -> tuple[Register, Register]:
         formulas, dot = self.formulas, (self.state.totals[0] + place).load()
         if formulas.metric.product is Product.ANGLE:
-            return self._cosines(dot), dot > self.guard
+            return self.direct.cosines(dot), dot > self.guard
         squares = (self.panels.squares + column).load() + self.strips.squares[row]
         totals = (squares - 2.0 * dot,)
-        return formulas.finish(totals, formulas.unit_scales), ~(totals[0] > self.guard * squares) | formulas.suspect(
-            totals
-        )
+        suspect = ~(totals[0] > self.guard * squares) | formulas.suspect(totals)
+        return formulas.finish(totals, formulas.unit_scales), suspect
 
-    def _finish_direct(self, place: Register, row: Register, column: Register) -> tuple[Register, Register | None]:
-        formulas, totals = self.formulas, load_all(self.state.totals, place)
-        if formulas.metric.product is Product.ANGLE:
-            x_square, y_square = self.strips.squares[row], (self.panels.squares + column).load()
-            dot = (x_square + y_square - totals[0]) * 0.5
-            return self._cosines(where(x_square * y_square == 0.0, 0.0, dot)), None
-        if formulas.value_is_scale:
-            return formulas.finish(totals, formulas.scales(load_all(self.state.scales, place))), None
-        value = formulas.finish(totals, formulas.unit_scales)
-        if formulas.metric.scaling is None:
-            return value, None
-        return value, formulas.suspect(totals) & ~(self.zero_is_exact.value & (totals[0] == 0.0))
+    def _finish_direct(self, place: Register, row: Register, column: Register) -> tuple[Register, Register]:
+        return self.direct.finish(place, self.strips.squares[row], (self.panels.squares + column).load())
 
     def _note_suspect(self, row: Register, column: Register) -> None:
         self.suspects[2 * self.suspect_count.value], self.suspects[2 * self.suspect_count.value + 1] = row, column
@@ -143,8 +122,7 @@ class _Forward:
 
             def finish(column: Register, row: Register = row) -> tuple[Register, Register]:
                 place = (row - top) * pitch + column - left
-                value, suspect = finisher(place, row - strip.block_start, column - strip.task_start)
-                return value, self.formulas.zero != 0.0 if suspect is None else suspect
+                return finisher(place, row - strip.block_start, column - strip.task_start)
 
             # A masked store is slow on AMD, so the last vector overlaps the one before it if it can.
             for column in loop(start, right - lanes, lanes):
@@ -195,36 +173,34 @@ class _Forward:
                     with when(column >= self.sizes.first_column(row, 0)):
                         self._note_suspect(row, column)
         with when(method == DIRECT):
-            is_angle = self.formulas.metric.product is Product.ANGLE
-            self._tile(
-                self._pass_of("sqeuclidean") if is_angle else self.state.first_pass, self._finish_direct, strip, out
-            )
+            self._tile(self.direct.reading, self._finish_direct, strip, out)
         if self.has_product:
             with when(method == PRODUCT):
-                self._tile(self._pass_of("dot"), self._finish_product, strip, out)
+                self._tile(self.direct.pass_of("dot"), self._finish_product, strip, out)
                 self._charge_product(strip)
         self._redo_suspects(x, y, out)
 
     def _pack(self, key: Register, x: Rows, rows: Range, y: Rows, columns: Range) -> None:
-        formulas, method, metric = self.formulas, self.method.value, self.formulas.metric
-        # Only a total of a difference can be zero both for equal rows and by underflow.
-        checks_zeros = metric.scale_count == 1 and not formulas.value_is_scale
+        method, centre = self.method.value, self.centre if self.formulas.metric.product is Product.SQUARED_GAP else None
         with when(self.packed.value != 3 * key + method):
-            self.packed.value, count = 3 * key + method, columns[1] - columns[0]
-            if metric.product is Product.SQUARED_GAP:
-                find_centre(self.centre, y.starting(columns[0]), count, self.sizes.d, method == PRODUCT)
-            self.panels.pack(y.starting(columns[0]), count, self.centre)
-            if checks_zeros:
+            self.packed.value, count, source = 3 * key + method, columns[1] - columns[0], y.starting(columns[0])
+            if centre:  # the direct tile's is zero
+                find_centre(
+                    centre,
+                    lambda row: lambda k, mask: (source[row] + k).load(mask),
+                    where(method == PRODUCT, count, 0),
+                    self.sizes.d,
+                )
+            self.panels.pack(source, count, centre)
+            if self.direct.suspects_zeros:
                 with when(method == DIRECT):
                     self.least_column.value = self.panels.least_magnitude(count)
-        self.strips.pack(x.starting(rows[0]), rows[1] - rows[0], self.centre)
-        if checks_zeros:
+        self.strips.pack(x.starting(rows[0]), rows[1] - rows[0], centre)
+        if self.direct.suspects_zeros:
             with when(method == DIRECT):
-                # Unequal coordinates differ by a unit roundoff of the smaller, or more.
-                smallest = LaneOps.minimum(self.strips.least_magnitude(rows[1] - rows[0]), self.least_column.value)
-                gap = smallest * bounds.UNIT_ROUNDOFF[formulas.working_type]
-                (term,) = formulas.terms(gap, formulas.zero, formulas.unit_scales)
-                self.zero_is_exact.value = (term > 0.0) & (formulas.params.shift == 0.0)
+                self.direct.note_least_magnitudes(
+                    self.strips.least_magnitude(rows[1] - rows[0]), self.least_column.value
+                )
 
     def task(self, key: Register, x: Rows, rows: Range, y: Rows, columns: Range, out: Entries) -> None:
         """`key` tells these columns from any others, so that a thread can keep them packed."""

@@ -1,6 +1,5 @@
 """Block sizes, scratch and the order of tasks for the all-pairs kernels."""
 
-import itertools
 import math
 from collections import Counter
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from nearfar.engines.cpu import host
 from nearfar.engines.cpu.costs import cycles_per_vector
 from nearfar.engines.cpu.kernel import encode_plan
 from nearfar.engines.cpu.matrices import FULL, Sizes
+from nearfar.engines.cpu.shares import ceiling, even_share, rounded, scratch_offsets
 from nearfar.engines.cpu.tiles import STRIP_ROWS, panel_rows, product_roundings, strip_slots
 from nearfar.engines.job import Job
 from nearfar.metrics.definition import Product
@@ -42,24 +42,6 @@ class Plan(NamedTuple):
     copies: tuple[int, int] = (1, 1)  # of each gradient, to be summed
 
 
-def _ceiling(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def _rounded(count: int, unit: int) -> int:
-    return _ceiling(count, unit) * unit
-
-
-def _even_share(count: int, most: int, unit: int) -> int:
-    """The size, a multiple of `unit`, of the fewest equal parts of about `most` or less."""
-    return _rounded(_ceiling(count, _ceiling(count, max(most // unit, 1) * unit)), unit)
-
-
-def _offsets(*byte_counts: int) -> list[int]:
-    """Where each part of the scratch starts, and where it ends."""
-    return [0, *itertools.accumulate(_rounded(count, host.CACHE_LINE) for count in byte_counts)]
-
-
 def _pair_count(sizes: Sizes) -> float:
     return float(sizes.n * sizes.m / (1 if sizes.entries == FULL else 2))
 
@@ -68,8 +50,8 @@ def _item_cycles(job: Job, sizes: Sizes) -> tuple[float, float]:
     """What one batch item costs in tiles, and singly."""
     lanes, width = host.lane_count(job.working_type), panel_rows(job.working_type)
     each = 0.5 if job.metric.product else cycles_per_vector(job.metric)
-    padded = _pair_count(sizes._replace(n=_rounded(sizes.n, STRIP_ROWS), m=_rounded(sizes.m, width)))
-    vectors = _ceiling(sizes.d, lanes)
+    padded = _pair_count(sizes._replace(n=rounded(sizes.n, STRIP_ROWS), m=rounded(sizes.m, width)))
+    vectors = ceiling(sizes.d, lanes)
     tiled = padded / lanes * (sizes.d * each + _FINISH_CYCLES) + (sizes.n + sizes.m) * vectors * _PACK_CYCLES
     return tiled, _pair_count(sizes) * (vectors * max(each, 1) + forward.SINGLE_OVERHEAD / 2)
 
@@ -92,7 +74,7 @@ def _tasks_per_item(sizes: Sizes, team_size: int, cycles: float) -> tuple[int, i
     tasks = (
         1 if team_size == 1 else max(team_size, min(team_size * _TASKS_PER_THREAD, int(cycles // _LEAST_TASK_CYCLES)))
     )
-    return max(sizes.batches // tasks, 1), _ceiling(tasks, sizes.batches)
+    return max(sizes.batches // tasks, 1), ceiling(tasks, sizes.batches)
 
 
 def plan_forward(job: Job, sizes: Sizes, team_size: int) -> Plan:
@@ -115,25 +97,25 @@ def plan_forward(job: Job, sizes: Sizes, team_size: int) -> Plan:
         max(
             round(math.sqrt(item_tasks / _TASKS_PER_THREAD * m / n)),
             1,
-            _ceiling(item_tasks, _ceiling(n, _BLOCK_ROWS // 4)),
+            ceiling(item_tasks, ceiling(n, _BLOCK_ROWS // 4)),
         ),
         item_tasks,
     )
-    most_columns = min(_ceiling(m, column_tasks) + width - 1, min(_COLUMN_BYTES, share // 2) // row_bytes)
+    most_columns = min(ceiling(m, column_tasks) + width - 1, min(_COLUMN_BYTES, share // 2) // row_bytes)
     if n <= _BLOCK_ROWS:  # the columns are used once, so they should still be in the L2 cache
         most_columns = min(most_columns, _RUN_BYTES // row_bytes)
     unit = 1 if method == forward.SINGLY else width
-    task_columns = _even_share(m, most_columns, unit)
-    column_tasks = _ceiling(m, task_columns)
-    task_rows = _rounded(_ceiling(n, _ceiling(item_tasks, column_tasks)), 1 if method == forward.SINGLY else STRIP_ROWS)
-    run_columns = _even_share(task_columns, min(_RUN_BYTES // row_bytes, forward.LONGEST_RUN), unit)
-    block_rows = _even_share(task_rows, min(_BLOCK_ROWS, share // 3 // row_bytes), STRIP_ROWS)
+    task_columns = even_share(m, most_columns, unit)
+    column_tasks = ceiling(m, task_columns)
+    task_rows = rounded(ceiling(n, ceiling(item_tasks, column_tasks)), 1 if method == forward.SINGLY else STRIP_ROWS)
+    run_columns = even_share(task_columns, min(_RUN_BYTES // row_bytes, forward.LONGEST_RUN), unit)
+    block_rows = even_share(task_rows, min(_BLOCK_ROWS, share // 3 // row_bytes), STRIP_ROWS)
     if run_columns == task_columns and sizes.entries == FULL:  # each strip is used once, from the L1 cache
-        block_rows = _even_share(block_rows, (16 << 10) // row_bytes, STRIP_ROWS)
+        block_rows = even_share(block_rows, (16 << 10) // row_bytes, STRIP_ROWS)
 
     packed_row = 0 if method == forward.SINGLY else row_bytes
     overrun = lanes * width * item
-    offsets = _offsets(
+    offsets = scratch_offsets(
         packed_row + overrun,
         block_rows // STRIP_ROWS * slots * packed_row + overrun,
         (block_rows + slots) * item,
@@ -141,23 +123,23 @@ def plan_forward(job: Job, sizes: Sizes, team_size: int) -> Plan:
         (task_columns + lanes) * item,
         STRIP_ROWS * (run_columns + lanes) * 16,
     )
-    row_tasks = _ceiling(n, task_rows)
+    row_tasks = ceiling(n, task_rows)
     blocking = forward.Blocking(
         method, task_batches, task_rows, task_columns, row_tasks, column_tasks, block_rows, run_columns, *offsets
     )
-    tasks = _ceiling(sizes.batches, task_batches) * row_tasks * column_tasks
+    tasks = ceiling(sizes.batches, task_batches) * row_tasks * column_tasks
     return Plan(encode_plan(tasks, job.params, (*sizes, *blocking), guard=guard), min(team_size, tasks), offsets[-1])
 
 
 def backward_cycles(job: Job, sizes: Sizes) -> float:
-    vectors = _ceiling(sizes.d, host.lane_count(job.working_type))
+    vectors = ceiling(sizes.d, host.lane_count(job.working_type))
     per_pair = vectors * 2 * (0.5 if job.metric.product else cycles_per_vector(job.metric)) + 1
     return float(sizes.batches * (_pair_count(sizes) * per_pair + (sizes.n + sizes.m) * vectors * 2 * _PACK_CYCLES))
 
 
 def _turns(sizes: Sizes, block_rows: int, block_columns: int) -> tuple[list[backward.Turn], int, Counter[int]]:
     """Both sides of each block, diagonal by diagonal, so that neighbouring tasks seldom wait for each other."""
-    rows, columns = _ceiling(sizes.n, block_rows), _ceiling(sizes.m, block_columns)
+    rows, columns = ceiling(sizes.n, block_rows), ceiling(sizes.m, block_columns)
     if sizes.entries == FULL:
         order = [(i, (i + shift) % columns) for shift in range(columns) for i in range(rows)]
     else:
@@ -174,7 +156,7 @@ def _turns(sizes: Sizes, block_rows: int, block_columns: int) -> tuple[list[back
 
 
 def plan_backward(job: Job, sizes: Sizes, team_size: int, grad_strides: tuple[int, ...]) -> Plan:
-    slices = _ceiling(sizes.d, host.lane_count(job.working_type))
+    slices = ceiling(sizes.d, host.lane_count(job.working_type))
     row_bytes, tile = 2 * slices * host.VECTOR_BYTES, backward.TILE_ROWS
     team_size = max(1, min(team_size, _SCRATCH_BYTES // (2 * tile * row_bytes)))
     most = min(backward.MOST_BLOCK_ROWS, min(_SCRATCH_BYTES // team_size, _COLUMN_BYTES) // (2 * row_bytes))
@@ -187,17 +169,17 @@ def plan_backward(job: Job, sizes: Sizes, team_size: int, grad_strides: tuple[in
         if item_tasks > 1
         else most
     )
-    most = min(most, max(_rounded(int(even), tile), 4 * tile))
-    block_rows = _even_share(sizes.n, most, tile)
-    block_columns = _even_share(sizes.m, most, 1) if sizes.entries == FULL else block_rows
+    most = min(most, max(rounded(int(even), tile), 4 * tile))
+    block_rows = even_share(sizes.n, most, tile)
+    block_columns = even_share(sizes.m, most, 1) if sizes.entries == FULL else block_rows
 
     turns, first_column_counter, taken = _turns(sizes, block_rows, block_columns)
     # An odd number of cache lines, so that a row's slices fall in different cache sets.
     x_slice, y_slice = (
-        (_ceiling(count * host.VECTOR_BYTES, host.CACHE_LINE) | 1) * host.CACHE_LINE
+        (ceiling(count * host.VECTOR_BYTES, host.CACHE_LINE) | 1) * host.CACHE_LINE
         for count in (block_rows, block_columns)
     )
-    offsets = _offsets(*[slices * x_slice] * 2, *[slices * y_slice] * 2)
+    offsets = scratch_offsets(*[slices * x_slice] * 2, *[slices * y_slice] * 2)
     item_tasks = len(turns) // 2
     blocking = backward.Blocking(
         grad_strides[0],
@@ -211,7 +193,7 @@ def plan_backward(job: Job, sizes: Sizes, team_size: int, grad_strides: tuple[in
         y_slice,
         *offsets,
     )
-    tasks = _ceiling(sizes.batches, task_batches) * item_tasks
-    copies = _ceiling(taken[0], _LONGEST_TURNS), _ceiling(taken[first_column_counter], _LONGEST_TURNS)
+    tasks = ceiling(sizes.batches, task_batches) * item_tasks
+    copies = ceiling(taken[0], _LONGEST_TURNS), ceiling(taken[first_column_counter], _LONGEST_TURNS)
     encoded = encode_plan(tasks, job.params, (*sizes, *blocking), turns)
     return Plan(encoded, min(team_size, tasks), offsets[-1], sizes.batches * len(taken), copies)

@@ -14,6 +14,8 @@ VECTOR_BYTES = 64 if "avx512bw" in _present else 32 if "avx2" in _present else 1
 VECTOR_REGISTERS = 32 if _is_arm or VECTOR_BYTES == 64 else 16
 CONVERTS_HALVES = _is_arm or "f16c" in _present
 FUSES_PRODUCTS = _is_arm or "fma" in _present
+MULTIPLIES_BYTES = VECTOR_BYTES > 16  # x86 from AVX2 on
+SUMS_BYTE_PRODUCTS = ("avx512vnni" if VECTOR_BYTES == 64 else "avxvnni") in _present  # in one instruction
 CACHE_LINE = 64
 
 ITEM_BYTES = {

@@ -21,6 +21,7 @@ from llvmlite import ir
 from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
 from nearfar import metrics
+from nearfar.engines import bounds
 from nearfar.engines.cpu import host, threads
 from nearfar.engines.cpu.flow import Variable, either, repeat_while, when
 from nearfar.engines.cpu.memory import BYTE_POINTER, Pointer, on_stack, pointer_at
@@ -155,11 +156,11 @@ def _entry(team: Any, plan: Any, a: Any, b: Any, c: Any, d: Any, e: Any, f: Any,
 
 
 @cache
-def _fingerprint() -> str:
+def _fingerprint(folder: Path) -> str:
     """Numba's cache sees only the file of `_entry`, so the rest of what a kernel depends on goes in its name."""
     digest = hashlib.sha256(f"{numba.config.CPU_NAME} {host.FEATURES}".encode())
-    for package in (__file__, metrics.__file__):
-        for source in sorted(Path(package).parent.glob("*.py")):
+    for package in sorted({folder, Path(__file__).parent, Path(metrics.__file__).parent}):
+        for source in [*sorted(package.glob("*.py")), Path(bounds.__file__)]:
             digest.update(source.read_bytes())
     return digest.hexdigest()[:12]
 
@@ -177,7 +178,7 @@ def compiled(write: Callable[..., None], *variant: Any) -> Callable[..., None]:
         return numba.void(arguments), emit
 
     entry = types.FunctionType(_entry.__code__, {"__name__": __name__, "_start": intrinsic(typed)})
-    words = [write.__name__, *(str(getattr(item, "name", item)) for item in variant), _fingerprint()]
+    words = [write.__name__, *(str(getattr(item, "name", item)) for item in variant), _fingerprint(Path(write.__code__.co_filename).parent)]
     entry.__qualname__ = "_".join("".join(filter(str.isalnum, word)) for word in words)
     dispatcher = numba.njit(entry, nogil=True, no_cfunc_wrapper=True)
     with suppress(RuntimeError):  # no folder can be written, so each process compiles for itself

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from nearfar.engines.cpu.flow import blocks, either, loop, when
+from nearfar.engines.cpu.folds import Along
 from nearfar.engines.cpu.memory import Pointer
 from nearfar.engines.cpu.registers import Operand, Register, most, where
 from nearfar.engines.cpu.shuffles import column_count, load_columns
@@ -51,6 +52,10 @@ class Rows:
 
     def starting(self, row: Operand) -> "Rows":
         return replace(self, first=self[row])
+
+
+def one_against_many(x: Pointer, y: Rows) -> Along:
+    return Along(lambda pair: (x, y[pair]))
 
 
 @dataclass(frozen=True)

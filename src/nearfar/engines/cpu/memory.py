@@ -173,3 +173,10 @@ def on_stack(type_name: str, *shape: int) -> Pointer:
 def stack_rows(type_name: str, count: int, length: int) -> list[Pointer]:
     """Buffers of `length` items, each with a spare cache line for a last vector that runs over."""
     return [on_stack(type_name, length + host.CACHE_LINE // host.ITEM_BYTES[type_name]) for _ in range(count)]
+
+
+def lanes_of(vector: Register, type_name: str) -> Pointer:
+    """The vector in memory, where a lane can be picked by a number that is not known yet."""
+    copy = on_stack(type_name, vector.lanes or 1)
+    copy.store(vector)
+    return copy

@@ -110,6 +110,10 @@ class Register:
     def __bool__(self) -> bool:
         raise TypeError("a register has no value until the kernel runs: use `flow.when`")
 
+    def rounded_product(self, other: Operand) -> "Register":
+        """A product that no sum fuses, for a value that must have the same bits wherever it is used."""
+        return Register(builder().fmul(*(operand.value for operand in unify(self, other))))
+
     def like(self, number: float) -> "Register":
         return constant(number, self.element, self.lanes)
 
@@ -134,6 +138,9 @@ class Register:
         empty = ir.Constant(shaped(self.element, lanes), ir.Undefined)
         first = Register(builder().insert_element(empty, self.value, INDEX(0)))
         return shuffle(first, first, [0] * lanes)
+
+    def first(self) -> "Register":
+        return Register(builder().extract_element(self.value, INDEX(0)))
 
     def lane_bits(self) -> "Register":
         """A vector of truth values as an integer, the first lane lowest."""

@@ -63,9 +63,10 @@ def fold_each(rows: list[Register], merge: Callable[[Register, Register], Regist
     return rows[0]
 
 
-def fold_lanes(row: Register, merge: Callable[[Register, Register], Register]) -> Register:
-    """The merge of a vector's lanes, in every lane."""
+def fold_lanes(row: Register, merge: Callable[[Register, Register], Register], apart: int = 0) -> Register:
+    """The merge of a vector's lanes, in every lane. Lanes whose numbers differ in the bit `apart` stay apart."""
     lanes = row.lanes or 1
-    for stage in range(lanes.bit_length() - 1):
-        row = merge(row, shuffle(row, row, [lane ^ (1 << stage) for lane in range(lanes)]))
+    for bit in (1 << stage for stage in range(lanes.bit_length() - 1)):
+        if bit != apart:
+            row = merge(row, shuffle(row, row, [lane ^ bit for lane in range(lanes)]))
     return row

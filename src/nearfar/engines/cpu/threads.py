@@ -95,8 +95,8 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=_forget_threads)
 
 
-def run(kernel: Callable[..., None], size: int, counters: int, *arguments: Any) -> None:
-    """Call `kernel(team, *arguments)` on `size` threads, with that many zeroed counters in the team."""
+def run(kernel: Callable[..., None], size: int, counters: int, *arguments: Any) -> Any:
+    """Call `kernel(team, *arguments)` on `size` threads. Returns the kernel's counters, which start at 0."""
     team = np.zeros(COUNTERS + counters, np.int64)
     team[SIZE] = size
     if size > 1:
@@ -106,3 +106,4 @@ def run(kernel: Callable[..., None], size: int, counters: int, *arguments: Any) 
             team[WAITER] = threading.get_ident()
             _pool().offer(size - 1, (kernel, team, *arguments))
     kernel(team, *arguments)
+    return team[COUNTERS:]

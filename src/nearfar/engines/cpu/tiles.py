@@ -5,8 +5,11 @@ A panel holds a few rows coordinate by coordinate, in the working type. The tile
 register for a whole chunk of coordinates, and lanes never need folding together.
 """
 
+import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from nearfar.engines.cpu import host
 from nearfar.engines.cpu.costs import is_heavy
@@ -15,10 +18,9 @@ from nearfar.engines.cpu.folds import CHAIN, Pass, Range, load_all, store_all, v
 from nearfar.engines.cpu.formulas import MERGES, Formulas, LaneOps
 from nearfar.engines.cpu.matrices import Rows
 from nearfar.engines.cpu.memory import Pointer
-from nearfar.engines.cpu.registers import Operand, Register, first_lanes, joined, least, most, shuffle, where
+from nearfar.engines.cpu.registers import Operand, Register, joined, least, most, shuffle, where
 from nearfar.engines.cpu.shuffles import column_count, fold_lanes, load_columns
-from nearfar.engines.cpu.unit_rows import row_squares
-from nearfar.metrics import angles
+from nearfar.engines.cpu.unit_rows import UnitRows, row_squares
 from nearfar.metrics.definition import Fold, Product, Values
 
 # Three quarters of the registers hold totals; the rest hold a panel's vectors, x and a difference.
@@ -28,6 +30,9 @@ STRIP_ROWS = host.VECTOR_REGISTERS * 3 // 4 // PANEL_VECTORS
 CHUNK = {"float32": 64, "float64": 256}
 # The rows whose mean is the centre: enough to come within 3% of the best squared norms.
 _CENTRE_ROWS = 32
+
+# (first coordinate, mask) -> a vector of one row
+Reader: TypeAlias = Callable[[Register, Register | None], Register]
 
 
 def panel_rows(working_type: str) -> int:
@@ -48,16 +53,17 @@ def product_roundings(working_type: str, d: int) -> tuple[int, int]:
     return min(d, chunk) + min(d // chunk, chain) + segments, 3 + d // 2 if in_float64 else 5
 
 
-def find_centre(centre: Pointer, rows: Rows, count: Register, d: Register, wanted: Register) -> None:
-    """The mean of some evenly spaced rows, their non-finite coordinates aside; zero unless `wanted`."""
+def find_centre(centre: Pointer, reader: Callable[[Register], Reader], count: Register, d: Register) -> None:
+    """The mean of some of `count` rows, evenly spaced, their non-finite coordinates aside."""
     step = most(count // _CENTRE_ROWS, 1)
     share = 1.0 / ((count + step - 1) // step).cast("sitofp", centre.zero().element)
-    for k, mask in vectors(0, d, centre.lanes):
-        total = Variable(centre.zero())
-        for row in loop(0, where(wanted, count, 0), step):
-            part = (rows[row] + k).load(mask)
-            total.value += where(LaneOps.abs(part) < math.inf, part, 0.0) * share
-        (centre + k).store(total.value)
+    for k in loop(0, d, centre.lanes):
+        (centre + k).store(centre.zero())
+    for row in loop(0, count, step):
+        read = reader(row)
+        for k, mask in vectors(0, d, centre.lanes):
+            part = read(k, mask)
+            (centre + k).store((centre + k).load() + where(LaneOps.abs(part) < math.inf, part, 0.0) * share)
 
 
 @dataclass(frozen=True)
@@ -74,30 +80,26 @@ class Panels:
     def panel(self, row: Operand) -> Pointer:
         return self.data.moved(row // self.rows * self.slots * self.d * self.data.item_bytes)
 
-    def pack(self, source: Rows, count: Register, centre: Pointer) -> None:
-        """Centred rows for a squared gap, and unit rows for an angle. The last row fills spare lanes.
+    def pack(self, source: Rows, count: Register, centre: Pointer | None) -> None:
+        """Less any centre, and of unit length for an angle. The last row fills spare lanes.
 
         The last vector of coordinates runs over into the next panel, which is written later.
         """
         formulas, lanes, product = self.formulas, self.formulas.lanes, self.formulas.metric.product
         for first, last in blocks(0, count, self.rows):
             if product is Product.ANGLE:
-                state = row_squares(formulas, source.starting(first), last - first, self.d, self.slots)
+                state = row_squares(formulas, source.starting(first).__getitem__, last - first, self.d, self.slots)
             for slot in loop(0, self.slots, lanes):
                 rows = [source[least(first + slot + lane, last - 1)] for lane in range(min(lanes, self.rows))]
                 target, wide_square = self.panel(first) + slot, Variable(formulas.zero.to("float64"))
                 if product is Product.ANGLE:
-                    is_real = first_lanes(last - first - slot, lanes)
-                    square, scale = (where(is_real, part, 1.0) for (part,) in state.at(slot))
-                    factor = formulas.run(angles.unit_factor, square, scale)
-                    floored = formulas.run(angles.floored_square, square, scale)
-                    # Exactly 1 for a unit row and 0 for a zero row, whatever the rounding of its lanes.
-                    wide_square.value = where(square == 0.0, 0.0, square / floored).to("float64")
+                    unit = UnitRows.in_lanes(state, slot, last - first)
+                    wide_square.value = unit.square.to("float64")
                 for k, mask in vectors(0, self.d, column_count(source.first)):
                     columns = load_columns([row + k for row in rows + rows[-1:] * (lanes - len(rows))], mask)
                     if product is Product.ANGLE:
-                        columns = [column * (1.0 / scale) * factor for column in columns]
-                    if product is Product.SQUARED_GAP:
+                        columns = list(map(unit, columns))
+                    if centre:
                         columns = [column - centre[k + offset] for offset, column in enumerate(columns)]
                         square = sum((column * column for column in columns[1:]), columns[0] * columns[0])
                         wide_square.value += square.to("float64")
@@ -125,7 +127,7 @@ class Tiles:
     columns: Range
     pitch: Register
     d: Register
-    out: Rows  # where the strip's results are bound, to be prefetched
+    out: Rows | None = None  # where the strip's results are bound, to be prefetched
 
     def segment(self, working_type: str) -> int:
         return CHUNK[working_type] * CHAIN[working_type]
@@ -137,7 +139,7 @@ class Tiles:
             terms = [reading.terms(x, y, formulas.unit_scales) for x in xs for y in ys]
             if reading.fold is Fold.SUM and host.FUSES_PRODUCTS:
                 # AMD adds and multiplies on different units, and the adders have the differences to take.
-                one = where(self.d >= 0, formulas.zero.like(1.0), 0.0)
+                one = where(formulas.params.floor >= 0.0, formulas.zero.like(1.0), 0.0)  # a 1 that LLVM cannot see
                 return [tuple(term if term.factors else term * one for term in each) for each in terms]
             return terms
         # As one wide vector, the long chains of a heavy term interleave, and share their constants.
@@ -153,8 +155,10 @@ class Tiles:
         for column in loop(*self.columns, width):
             panel = self.panels + column * self.d
             for top in loop(0, self.row_count, height) if height < STRIP_ROWS else (0,):
-                for row in range(height):
-                    for offset in range(0, PANEL_VECTORS * host.VECTOR_BYTES, host.CACHE_LINE):
+                if self.out:
+                    for row, offset in itertools.product(
+                        range(height), range(0, width * panel.item_bytes, host.CACHE_LINE)
+                    ):
                         (self.out[top + row] + column).moved(offset).prefetch(for_writing=True)
                 places = [
                     (top + row) * self.pitch + column + part for row in range(height) for part in range(0, width, lanes)
