@@ -6,7 +6,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from nearfar.engines.cpu.registers import Operand, Register, builder, call, first_lanes, least, unify
+from nearfar.engines.cpu.registers import Operand, Register, builder, first_lanes, least, unify
 
 
 class Variable:
@@ -85,8 +85,11 @@ def vectors(start: Operand, stop: Operand, lanes: int) -> Iterator[tuple[Registe
 
 def true_lanes(mask: Register) -> Iterator[Register]:
     """The number of each lane in which `mask` holds."""
-    left = Variable(mask.lane_bits())
+    return set_bits(mask.lane_bits())
+
+
+def set_bits(integer: Register) -> Iterator[Register]:
+    left = Variable(integer)
     for _ in repeat_while(lambda: left.value != 0):
-        bits = left.value.value
-        yield Register(call("llvm.cttz", bits.type, bits, ir.IntType(1)(1), overloads=[bits.type]))
+        yield left.value.apply_counting("cttz")
         left.value &= left.value - 1

@@ -25,7 +25,7 @@ from nearfar.engines import bounds
 from nearfar.engines.cpu import host, threads
 from nearfar.engines.cpu.flow import Variable, either, repeat_while, when
 from nearfar.engines.cpu.memory import BYTE_POINTER, Pointer, on_stack, pointer_at
-from nearfar.engines.cpu.registers import INDEX, Register, builder, call, where, writing
+from nearfar.engines.cpu.registers import INDEX, Operand, Register, builder, call, where, writing
 from nearfar.metrics.definition import Params
 
 ARRAY_COUNT = 7
@@ -42,7 +42,7 @@ def encode_plan(tasks: int, params: Params, fields: Sequence[int], table: Any = 
     return np.concatenate([plan, np.ravel(table)]) if len(table) else plan
 
 
-def wait_for(counter: Pointer, count: Register) -> None:
+def wait_for(counter: Pointer, count: Operand) -> None:
     """Until running tasks have brought the counter to `count`."""
     checks = Variable(0)
     for _ in repeat_while(lambda: counter.acquire() != count):
@@ -178,7 +178,11 @@ def compiled(write: Callable[..., None], *variant: Any) -> Callable[..., None]:
         return numba.void(arguments), emit
 
     entry = types.FunctionType(_entry.__code__, {"__name__": __name__, "_start": intrinsic(typed)})
-    words = [write.__name__, *(str(getattr(item, "name", item)) for item in variant), _fingerprint(Path(write.__code__.co_filename).parent)]
+    words = [
+        write.__name__,
+        *(str(getattr(item, "name", item)) for item in variant),
+        _fingerprint(Path(write.__code__.co_filename).parent),
+    ]
     entry.__qualname__ = "_".join("".join(filter(str.isalnum, word)) for word in words)
     dispatcher = numba.njit(entry, nogil=True, no_cfunc_wrapper=True)
     with suppress(RuntimeError):  # no folder can be written, so each process compiles for itself

@@ -132,6 +132,11 @@ class Register:
         values = [operand.value for operand in unify(self, *others)]
         return Register(call(f"llvm.{intrinsic}", values[0].type, *values, overloads=[values[0].type]))
 
+    def apply_counting(self, intrinsic: str) -> "Register":
+        """`ctlz` or `cttz`: the leading or trailing zeros of an integer that is not 0."""
+        kind = self.value.type
+        return Register(call(f"llvm.{intrinsic}", kind, self.value, ir.IntType(1)(1), overloads=[kind]))
+
     def spread(self, lanes: int | None) -> "Register":
         if self.lanes or not lanes:
             return self

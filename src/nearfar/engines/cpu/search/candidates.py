@@ -1,0 +1,159 @@
+"""Rows that a screen could not drop, and their exact values.
+
+A screen gives each pair an estimate of its *score*, which is higher for a nearer row, and a bound
+that the true score cannot exceed. A row whose bound is below its query's threshold is dropped. One
+whose estimate reaches the threshold is *ready*: it is worked out at once, as it will probably raise
+the threshold. The rest *wait*, and most of them are dropped later without being read.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from nearfar.engines.cpu import host
+from nearfar.engines.cpu.direct import Direct
+from nearfar.engines.cpu.flow import Variable, either, loop, repeat_while, when
+from nearfar.engines.cpu.folds import CHAIN, Along, Pass, Range, State, load_all, store_all, values
+from nearfar.engines.cpu.memory import Pointer, lanes_of
+from nearfar.engines.cpu.registers import Operand, Register, least, most, where, word
+from nearfar.engines.cpu.search.order import Entry, widened
+from nearfar.engines.cpu.search.selection import Nearest
+from nearfar.engines.cpu.shuffles import column_count, columns_within
+from nearfar.engines.cpu.tiles import CHUNK
+from nearfar.engines.cpu.unit_rows import UnitRows, row_squares
+
+# Cycles to list a candidate, and to work out its value: for the pair, and for each vector of it.
+LISTING_CYCLES, PAIR_CYCLES, VECTOR_CYCLES = 40, 60, 8
+
+
+@dataclass(frozen=True)
+class _Listed:
+    """A `folds.Layout` for one vector of unrelated pairs, which sums exactly as `tiles.Tiles` does."""
+
+    sides: list[list[Pointer]]
+    units: list[UnitRows]
+
+    def segment(self, working_type: str) -> int:
+        return CHUNK[working_type] * CHAIN[working_type]
+
+    def fold(self, reading: Pass, pairs: Range, coordinates: Range) -> None:
+        (start, stop), formulas, width = coordinates, reading.formulas, column_count(self.sides[0][0])
+        for first in loop(start, most(stop, start + 1), CHUNK[formulas.working_type]):
+            totals, last = reading.running(), least(first + CHUNK[formulas.working_type], stop)
+            for k in loop(first, last, width):
+                columns = [columns_within([row + k for row in rows], stop - k) for rows in self.sides]
+                if self.units:
+                    columns = [list(map(unit, side)) for unit, side in zip(self.units, columns, strict=True)]
+                for offset, (x, y) in enumerate(zip(*columns, strict=True)):
+                    with when(k + offset < stop):
+                        reading.add(totals, reading.terms(x, y, formulas.unit_scales))
+            with when(first > start):
+                reading.add(totals, load_all(reading.results, 0))
+            store_all(reading.results, 0, values(totals))
+
+
+class Candidates:
+    """`threshold(query, cost)` is the score below which a row is farther than that cost."""
+
+    def __init__(self, selection: Nearest, threshold: Callable[[Register, Register], Register] | None = None) -> None:
+        self.selection, self.context, self.task = selection, selection.context, selection.task
+        self._threshold, self.thresholds = threshold, self.context.scratch("thresholds")
+        self._ready, self._ready_count = self.context.scratch("ready", "int64"), Variable(0)
+        self._waiting_counts = self.context.scratch("waiting_counts", "int64")
+        self.cycles = Variable(0)  # spent on candidates so far
+        if threshold:
+            for query in loop(0, self.task.count):
+                self._waiting_counts[query] = 0
+                self._raise_threshold(query)
+
+    def _raise_threshold(self, query: Register) -> None:
+        if self._threshold:
+            self.thresholds[query] = self._threshold(query, self.selection.keys.cost(self.selection.bar(query).key))
+
+    def make_ready(self, query: Operand, row: Operand) -> None:
+        self._ready[self._ready_count.value] = (query << 32) | row
+        self._ready_count.value += 1
+
+    def _waiting(self, query: Register) -> tuple[Pointer, Pointer]:
+        start = query * self.context.work.waiting_capacity
+        return self.context.scratch("waiting_bounds") + start, self.context.scratch("waiting_rows", "int32") + start
+
+    def _thin_out(self, query: Register, most_left: Operand) -> None:
+        """Drop the waiting rows that the threshold has passed. If too many are left, they are all ready."""
+        (bounds, rows), left, threshold = self._waiting(query), Variable(0), self.thresholds[query]
+        for place in loop(0, self._waiting_counts[query]):
+            bound = bounds[place]
+            bounds[left.value], rows[left.value] = bound, rows[place]
+            left.value += where(bound < threshold, 0, 1)
+        for place in loop(0, where(left.value > most_left, left.value, 0)):
+            self.make_ready(query, widened(rows[place]))
+        self._waiting_counts[query] = where(left.value > most_left, 0, left.value)
+
+    def add(self, query: Register, row: Register, bound: Register, estimate: Register) -> None:
+        self.cycles.value += LISTING_CYCLES
+        with when(~self.task.is_own(query, row)):
+            if self.context.variant.is_radius:  # the threshold never rises
+                self.make_ready(query, row)
+                return
+            with either(estimate < self.thresholds[query]) as (doubtful, likely):
+                with likely:
+                    self.make_ready(query, row)
+                with doubtful:
+                    (bounds, rows), count = self._waiting(query), self._waiting_counts[query]
+                    bounds[count], rows[count], self._waiting_counts[query] = bound, word(row), count + 1
+                    with when(count + 1 == self.context.work.waiting_capacity, likely=False):
+                        self._thin_out(query, count >> 1)
+
+    def _exact_values(self, listed: Pointer, count: Register) -> Register:
+        formulas, d, task = self.context.formulas, self.context.sizes.d, self.task
+        sides: list[Callable[[Operand], Pointer]] = [
+            lambda pair: task.queries[listed[pair] >> 32],
+            lambda pair: task.corpus[listed[pair] & 0xFFFFFFFF],
+        ]
+        direct = Direct(formulas, formulas.lanes)
+        rows = [[side(least(lane, count - 1)) for lane in range(formulas.lanes)] for side in sides]
+        for offset in loop(0, d * rows[1][0].item_bytes, host.CACHE_LINE):
+            for row in rows[1]:
+                row.moved(offset).prefetch()
+        units = [
+            UnitRows.in_lanes(row_squares(formulas, side, count, d, formulas.lanes), 0, count)
+            for side in sides
+            if direct.is_angle
+        ]
+        direct.state.read(direct.reading, _Listed(rows, units), (0, count), (0, d))
+        found, suspect = direct.finish(0, *(unit.square for unit in units))
+        result = Variable(found)
+        if formulas.metric.scaling and not (direct.is_angle or formulas.value_is_scale):
+            with when(suspect.any(), likely=False):
+                state = State(formulas, formulas.lanes)
+                state.fill(Along(lambda pair: (sides[0](pair), sides[1](pair)), sums=2), count, d)
+                result.value = where(suspect, formulas.finish(*state.at(0)), found)
+        exact: Register = result.value
+        return exact
+
+    def _work_out_ready(self, least_count: Operand) -> None:
+        selection, lanes = self.selection, self.context.formulas.lanes
+        for _ in repeat_while(lambda: self._ready_count.value >= least_count):
+            count = least(self._ready_count.value, lanes)
+            self._ready_count.value -= count
+            self.cycles.value += count * (PAIR_CYCLES + self.context.sizes.d // lanes * VECTOR_CYCLES)
+            listed = self._ready + self._ready_count.value
+            keys = lanes_of(selection.keys.of(self._exact_values(listed, count)), selection.keys.type_name)
+            for pair in loop(0, count):
+                query = listed[pair] >> 32
+                selection.offer(query, Entry(keys[pair], selection.narrow(listed[pair] & 0xFFFFFFFF)))
+                self._raise_threshold(query)
+
+    def settle(self, is_final: Register) -> None:
+        """Work out the ready rows that fill whole vectors or, at the end of a screen, every candidate."""
+        waits = self._threshold is not None and not self.context.variant.is_radius
+        for stage in loop(0, where(is_final, 1 + waits, 1)):
+            if waits:
+                for query in loop(0, where(stage == 1, self.task.count, 0)):
+                    self._thin_out(query, 0)
+            self._work_out_ready(where(is_final, 1, self.context.formulas.lanes))
+
+    def is_costing_more(self, rows_done: Register) -> Register:
+        """Whether the candidates have cost more than the screen has saved."""
+        work = self.context.work
+        costs_more: Register = self.cycles.value > self.task.count * (work.credit + (rows_done * work.saving >> 4))
+        return costs_more

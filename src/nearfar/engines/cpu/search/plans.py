@@ -1,0 +1,160 @@
+"""Chooses how to search, from a model of what each way costs, and cuts the work into tasks."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
+
+from nearfar.engines.cpu import host
+from nearfar.engines.cpu.costs import cycles_per_vector
+from nearfar.engines.cpu.matrices import Sizes
+from nearfar.engines.cpu.search import byte_products, corpora, scan, tree
+from nearfar.engines.cpu.search.candidates import LISTING_CYCLES, PAIR_CYCLES, VECTOR_CYCLES
+from nearfar.engines.cpu.search.quantised import Factors
+from nearfar.engines.cpu.search.screens import BYTE_PANEL, MOST_QUERIES, STREAMED_ROWS, panel_steps
+from nearfar.engines.cpu.search.tasks import Scratch, Work
+from nearfar.engines.cpu.shares import ceiling, even_share, rounded, scratch_offsets
+from nearfar.engines.cpu.tiles import STRIP_ROWS, panel_rows, strip_slots
+from nearfar.engines.search import Search
+
+# Up to this many queries are streamed, since they would leave most of a panel empty.
+_FEW_QUERIES = 5
+# Below these a tree, or bytes, cannot repay making them.
+_LEAST_TREE_ROWS, _LEAST_BYTE_LENGTH = 256, 16
+# A task's queries should stay in the L2 cache, and all threads' scratch within this.
+_QUERY_BYTES, _SCRATCH_BYTES = 256 << 10, 96 << 20
+# Rows are numbered within a slice in 31 bits.
+_LONGEST_SLICE = 1 << 30
+# What a screen that fails at once may add to the cost of searching without it.
+_WASTED_SHARE = 0.15
+
+
+class Method(NamedTuple):
+    kernel: Callable[..., None]
+    prepare: Callable[..., corpora.Prepared] | None
+    cycles: float  # for one query
+    saving: float = 0  # for one pair, while its screen works
+
+
+def preparation(search: Search, m: int, d: int) -> Callable[..., corpora.Prepared] | None:
+    if not search.screens or d == 0:
+        return None
+    if search.metric.has_box_bound and d <= tree.LONGEST_ROW and _LEAST_TREE_ROWS <= m <= _LONGEST_SLICE:
+        return corpora.boxed
+    if search.metric.product and host.MULTIPLIES_BYTES and _LEAST_BYTE_LENGTH <= d <= byte_products.LONGEST_ROW and m:
+        return corpora.quantised
+    return None
+
+
+def _records(m: int, k: int) -> float:
+    """How many of m rows in random order are, when they come, among the k best so far."""
+    return k * (1 + math.log(max(m / k, 1)))
+
+
+def _candidate_cycles(search: Search, m: int, d: int, k: int) -> float:
+    """For one query on ordinary data, where a byte's rounding lets through more rows as d grows."""
+    pair = PAIR_CYCLES + d / host.lane_count(search.working_type) * VECTOR_CYCLES
+    doubtful = 1 + d / 64
+    return (_records(m, k) + STRIP_ROWS + k * doubtful) * pair + _records(m, k) * doubtful * LISTING_CYCLES
+
+
+@lru_cache(maxsize=1024)
+def choose(search: Search, n: int, m: int, d: int, k: int, is_prepared: bool) -> Method:
+    lanes, prepare = host.lane_count(search.working_type), preparation(search, m, d)
+    vectors, term = d / lanes, 0.7 if search.metric.product else cycles_per_vector(search.metric)
+    if n <= _FEW_QUERIES:
+        each, worked_out = vectors * max(term, 4) + 4, PAIR_CYCLES + vectors * VECTOR_CYCLES
+        plain = Method(scan.scan_few, None, m * each, worked_out - each)
+    else:
+        each = (vectors * term + 1) * rounded(n, panel_rows(search.working_type)) / n + 4 * vectors / min(
+            n, MOST_QUERIES
+        )
+        plain = Method(scan.scan_many, None, m * each)
+    if prepare is corpora.boxed:
+        visited = min(m, (k + 8) * 2 ** (d * 0.8 + 1))
+        screened = Method(tree.walk_tree, prepare, 300 + visited * (d * term + 30) / lanes)
+        making = m * corpora.building_cycles(m)
+    elif prepare is corpora.quantised:
+        is_few = n <= _FEW_QUERIES
+        screen = d / host.VECTOR_BYTES * (4 if is_few else 0.6 * rounded(n, BYTE_PANEL) / n) + (6 if is_few else 0.4)
+        cycles = m * screen + _candidate_cycles(search, m, d, k) + corpora.quantising_cycles(search, d)
+        screened = Method(
+            scan.scan_few_bytes if is_few else scan.scan_many_bytes, prepare, cycles, each + plain.saving - screen
+        )
+        making = m * corpora.quantising_cycles(search, d)
+    else:
+        return plain
+    return screened if screened.cycles + (0 if is_prepared else making / n) < plain.cycles else plain
+
+
+class Plan(NamedTuple):
+    tasks: int
+    team_size: int
+    work: Work
+    scratch: Scratch
+
+
+def _task_queries(search: Search, method: Method, sizes: Sizes, k: int, team_size: int) -> int:
+    item = host.ITEM_BYTES[search.working_type]
+    if method.kernel in (scan.scan_few, scan.scan_few_bytes):
+        return int(sizes.n)
+    unit = BYTE_PANEL if method.prepare else panel_rows(search.working_type)
+    most = min(MOST_QUERIES, _QUERY_BYTES // max(sizes.d * (1 if method.prepare else item) + 2 * k * item, 1))
+    # As many blocks as suit the team, unless that leaves them so thin that the corpus is better sliced.
+    blocks = rounded(sizes.batches * ceiling(sizes.n, max(most // unit, 2) * unit), team_size) // sizes.batches
+    return min(max(even_share(sizes.n, ceiling(sizes.n, blocks) + unit - 1, unit), 2 * unit), int(sizes.n))
+
+
+@lru_cache(maxsize=1024)
+def plan(search: Search, method: Method, sizes: Sizes, result_k: int, team_size: int) -> Plan:
+    item, lanes = host.ITEM_BYTES[search.working_type], host.lane_count(search.working_type)
+    n, m, d, k = sizes.n, sizes.m, sizes.d, max(min(result_k, sizes.m), 1)
+    is_tree, is_few = method.kernel is tree.walk_tree, method.kernel in (scan.scan_few, scan.scan_few_bytes)
+    task_queries = _task_queries(search, method, sizes, k, team_size)
+    blocks = ceiling(n, task_queries)
+    # Each slice finds k neighbours of its own, so it should hold many more rows than that.
+    slices = (
+        1 if is_tree else max(min(team_size // (sizes.batches * blocks), m // (64 * k)), ceiling(m, _LONGEST_SLICE), 1)
+    )
+    slice_rows = max(ceiling(m, slices), 1)
+    slices = max(ceiling(m, slice_rows), 1)
+
+    has_screen = search.screens and not is_tree and method.kernel is not scan.scan_many
+    waiting = min(max(slice_rows // 32, 16), 256 + 16 * k, 4096) if has_screen else 0
+    credit = _candidate_cycles(search, slice_rows, d, k) + _WASTED_SHARE * slice_rows * method.saving
+    work = Work(
+        k,
+        result_k,
+        search.excludes_self,
+        has_screen,
+        task_queries,
+        blocks,
+        slice_rows,
+        slices,
+        task_queries,
+        waiting,
+        0,
+        0,
+        max(int(16 * method.saving), 0),
+        int(credit),
+    )
+    padded, packs = rounded(task_queries, BYTE_PANEL), not (is_few or is_tree)
+    overrun, in_bytes = lanes * panel_rows(search.working_type) * item, method.prepare is corpora.quantised
+    scratch = Scratch(
+        *scratch_offsets(
+            *[(k * task_queries + lanes) * item] * 2,
+            8 * (task_queries * (waiting + (STREAMED_ROWS if is_few else STRIP_ROWS)) + 4 * lanes),
+            padded * item,
+            task_queries * 8,
+            task_queries * waiting * item,
+            task_queries * waiting * 4,
+            packs * strip_slots(search.working_type) * d * item + overrun,
+            packs * rounded(task_queries, panel_rows(search.working_type)) * d * item + overrun,
+            (strip_slots(search.working_type) + padded) * item,
+            in_bytes * (d + lanes) * item,
+            in_bytes * padded * (4 * panel_steps(d) + 2 * host.VECTOR_BYTES),
+            in_bytes * len(Factors._fields) * MOST_QUERIES * item,
+        )
+    )
+    tasks = sizes.batches * slices * blocks
+    return Plan(tasks, max(min(team_size, tasks, _SCRATCH_BYTES // scratch.size), 1), work, scratch)
