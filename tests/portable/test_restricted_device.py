@@ -9,11 +9,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nearfar as nf
+from nearfar import testing
 from nearfar.engines.portable import torch_arrays
 from nearfar.frameworks import torch as framework
 from nearfar.frameworks.torch import private
-from nearfar.testing import OPERATORS, Backend, about, available_backends
+from nearfar.testing import Backend, about, available_backends
+from nearfar.testing.records import TRANSFORMS
 
+# Left out are operators whose result's size depends on the data, which must wait for it.
+OPERATORS = {name: one for name, one in testing.OPERATORS.items() if one.transforms == TRANSFORMS}
 BACKEND = Backend("torch", "portable", "mps" if any(one.device == "mps" for one in available_backends()) else "cpu")
 SYNCHRONIZING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 

@@ -5,9 +5,13 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
+from nearfar import testing
 from nearfar.engines.portable.pairs import Pairs
-from nearfar.testing import OPERATORS, Operator, Sample, available_backends
+from nearfar.testing import Operator, Sample, available_backends
+from nearfar.testing.records import TRANSFORMS
 
+# Left out are operators whose result's size depends on the data, which must wait for it.
+OPERATORS = {name: one for name, one in testing.OPERATORS.items() if one.transforms == TRANSFORMS}
 DEVICES = sorted({backend.device for backend in available_backends()})
 
 

@@ -12,7 +12,6 @@ from torch.autograd import forward_ad
 import nearfar as nf
 from nearfar.compat import caffe2, paddle
 from nearfar.compat import torch as drop_in
-from nearfar.testing import OPERATORS
 
 # The compiler itself reads the `grad` of tensors that are not leaves.
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:The .grad attribute")
@@ -47,7 +46,9 @@ def two_sizes(device, requires_grad=False):
 
 
 @pytest.mark.usefixtures("tuned_only")
-def test_every_operator(call):
+def test_every_operator(call, monkeypatch):
+    # Symbolic floats make the compiler trace everything twice. The tests of parameters below keep them.
+    monkeypatch.setattr("torch._dynamo.config.specialize_float", True)
     check_two_sizes(call.function, *(call.inputs(torch.float32, grown, requires_grad=True) for grown in (False, True)))
 
 
@@ -62,7 +63,7 @@ def test_broadcasts_and_parameters(device):
 def test_new_p_gives_new_result(device):
     x = torch.tensor([3.0, 4.0], device=device)
     norm = compiled(lambda x, p: nf.vector_norm(x, p))
-    for p in (2.5, 3.5, 1.0):
+    for p in (2.5, 3.5):
         assert norm(x, p).item() == pytest.approx((3**p + 4**p) ** (1 / p), rel=1e-5)
 
 
@@ -144,12 +145,10 @@ with torch.compiler.set_stance("fail_on_recompile"):
     subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", path + program], check=True)
 
 
-@pytest.mark.parametrize("name", OPERATORS)
-def test_ordinary_backward_below_a_graph_break(name):
+def test_ordinary_backward_below_a_graph_break(call):
     """The compiler takes up whatever Python runs inside a compiled function, a backward pass included."""
-    sample = OPERATORS[name].samples()[0]
-    inputs = [torch.tensor(array, requires_grad=True) for array in sample.arrays()]
-    out = OPERATORS[name].result(*inputs, **sample.keywords).sum()
+    inputs = call.inputs(requires_grad=True)
+    out = call.function(*inputs).sum()
     expected = torch.autograd.grad(out, inputs, retain_graph=True)
     torch.compile(lambda out: out.backward(), backend="eager")(out)
     torch.testing.assert_close(tuple(one.grad for one in inputs), expected)

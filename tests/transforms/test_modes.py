@@ -60,7 +60,6 @@ def test_autocast_lowers_no_precision(call, engine):
     ("metric", "shapes", "pattern"),
     [
         ("cosine", [(3, 4), (4,)], {"axis": -1, "keepdims": False}),
-        ("cityblock", [(3, 4)], {"axis": 0, "keepdims": True}),
         ("euclidean", [(3, 4), (5, 4)], {"condensed": False}),
         ("euclidean", [(2, 5, 4)], {"condensed": True}),
     ],

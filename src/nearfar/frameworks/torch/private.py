@@ -29,7 +29,7 @@ def is_faking() -> bool:
 def is_ordinary_gradient(tensor: torch.Tensor) -> bool:
     """Whether it is just what its memory holds, unlike a lazy negation, lazy zeros or a hidden batch."""
     try:
-        return type(tensor) in _PLAIN_TYPES and tensor.data_ptr() != 0 and not tensor.is_neg()
+        return type(tensor) in _PLAIN_TYPES and (tensor.data_ptr() != 0 or not tensor.numel()) and not tensor.is_neg()
     except RuntimeError:  # a wrapper, which has no memory of its own
         return False
 

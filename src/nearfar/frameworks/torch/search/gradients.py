@@ -1,0 +1,67 @@
+"""The first derivative of listed pairs on any engine: its paired backward, on bounded chunks of gathered rows.
+
+Pairs are listed as `columns` (q, k), the rows of y (-1 for none), against `rows` (q,), the rows of x.
+Without `rows`, the i-th k pairs belong to row i of x.
+"""
+
+import torch
+
+from nearfar.engines.job import Array, Job, Needs, Shape
+from nearfar.engines.search import Search
+from nearfar.frameworks.caching import remembered
+from nearfar.frameworks.torch.derivatives import Gradients
+from nearfar.frameworks.torch.kernels import pattern_module
+from nearfar.frameworks.torch.search.row_sums import RowSums
+
+# Elements in each of a chunk's half a dozen temporaries. On a CPU they stay in the outer cache; an
+# accelerator needs more work to hide its launches.
+_CPU_CHUNK_SIZE, _ACCELERATOR_CHUNK_SIZE = 2**20, 2**24
+# A pair's indices take as much room as this many coordinates.
+_INDEX_SIZE = 4
+
+
+def chunk_pairs(like: Array) -> int:
+    size = _CPU_CHUNK_SIZE if like.is_cpu else _ACCELERATOR_CHUNK_SIZE
+    return max(size // (int(like.shape[-1]) + _INDEX_SIZE), 1)
+
+
+@remembered
+def paired_job(search: Search, x_shape: Shape, y_shape: Shape) -> Job:
+    """For gathered rows of the working type, y being (q, k, d)."""
+    types = (search.working_type,) * 3
+    return Job("paired", search.metric, search.params, tuple(x_shape), tuple(y_shape), *types, tuple(y_shape[:2]), (2,))
+
+
+def gradients(
+    search: Search, engine: str | None, x: Array, y: Array, rows: Array, columns: Array, grad: Array, needs: Needs
+) -> Gradients:
+    if 0 in (columns.numel(), y.numel()):
+        return x.new_zeros(x.shape) if needs[0] else None, y.new_zeros(y.shape) if needs[1] else None
+    (q, k), limit = columns.shape, chunk_pairs(x)
+    if k > limit:
+        rows = (torch.arange(q, device=x.device) if rows is None else rows).repeat_interleave(k)
+        return gradients(search, engine, x, y, rows, columns.reshape(-1, 1), grad.reshape(-1, 1), needs)
+    kernel, step = pattern_module(engine, "paired", x.device.type), limit // k
+    dx = x.new_empty(x.shape) if needs[0] and rows is None else None
+    x_sums, y_sums = RowSums(len(x)), RowSums(len(y))
+    for start in range(0, q, step):
+        part = slice(start, start + step)
+        targets = columns[part]
+        is_found = targets >= 0
+        # A missing pair adds 0 to any row. Spreading such pairs keeps each row's share of terms short.
+        spread = torch.arange(targets.numel(), device=x.device).remainder_(len(y))
+        targets = torch.where(is_found.reshape(-1), targets.reshape(-1), spread)
+        first = (x[part] if rows is None else x.index_select(0, rows[part])).to(grad.dtype)[:, None]
+        second = y.index_select(0, targets).to(grad.dtype).unflatten(0, is_found.shape)
+        job = paired_job(search, first.shape, second.shape)
+        residual = job.residual_shape and kernel.forward(job, first, second, True)[1]
+        x_terms, y_terms = kernel.backward(job, first, second, residual, torch.where(is_found, grad[part], 0.0), needs)
+        if dx is not None:
+            dx[part] = x_terms[:, 0]
+        elif needs[0]:
+            x_sums.add(rows[part], x_terms[:, 0], len(first))
+        if needs[1]:
+            y_sums.add(targets, y_terms.flatten(0, 1), len(first))
+    if needs[0] and dx is None:
+        dx = x_sums.total().to(x.dtype)
+    return dx, y_sums.total().to(y.dtype) if needs[1] else None

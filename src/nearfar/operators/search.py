@@ -1,0 +1,122 @@
+"""Exact neighbour search, and the Chamfer distance that stands on it."""
+
+import math
+from typing import Any
+
+from nearfar.engines.job import Array
+from nearfar.frameworks.dispatch import Framework, adopt, framework_of
+from nearfar.metrics.catalogue import PLAIN, Measure
+from nearfar.operators.measures import named_measure
+from nearfar.operators.paired import apply_paired
+from nearfar.operators.plans import check_sets
+from nearfar.operators.search_calls import Matches, Neighbours, SearchCall, adopt_lengths, for_reuse
+from nearfar.operators.search_plans import (
+    check_distance,
+    check_second_lengths,
+    plan_search,
+    radius_limits,
+    whole_number,
+)
+
+# 1.2 GB of float32 results: far more than a sensible radius gives, and less than most machines hold.
+MAX_MATCHES = 100_000_000
+
+
+def adopt_sides(queries: Any, corpus: Any, names: tuple[str, str]) -> tuple[Framework, Array, Array]:
+    framework, queries, corpus = adopt(queries, corpus, names)
+    if queries.device != corpus.device:
+        raise ValueError(f"{names[0]} and {names[1]} must be on one device, got {queries.device} and {corpus.device}")
+    return framework, queries, corpus
+
+
+def _call(measure: Measure, queries: Any, corpus: Any, query_lengths: Any, corpus_lengths: Any) -> SearchCall:
+    check_second_lengths(corpus, corpus_lengths)
+    if corpus is None:
+        framework = framework_of(queries)
+        queries = framework.adopt(queries, "queries")
+    else:
+        framework, queries, corpus = adopt_sides(queries, corpus, ("queries", "corpus"))
+    if query_lengths is not None or corpus_lengths is not None:
+        check_sets(queries.shape, None if corpus is None else corpus.shape, ("queries", "corpus"))
+        query_lengths = adopt_lengths(framework, query_lengths, "query_lengths", queries)
+        corpus_lengths = adopt_lengths(framework, corpus_lengths, "corpus_lengths", corpus)
+    return SearchCall(framework, measure, queries, corpus, query_lengths, corpus_lengths)
+
+
+def knn(
+    queries: Any,
+    corpus: Any = None,
+    metric: str | None = None,
+    *,
+    k: int,
+    query_lengths: Any = None,
+    corpus_lengths: Any = None,
+    **params: Any,
+) -> Neighbours:
+    """The `k` rows of `corpus` (..., m, d) that are nearest to each of `queries` (..., n, d), exactly.
+
+    Returns `(values, indices)`, each (..., n, k): nearest first, ties to the lowest index, NaN last.
+    For a similarity, nearest means largest. Without `corpus`, the queries are searched for each
+    other, and none finds itself. Lengths give the rows of each batch item that are not padding.
+    A missing neighbour is index -1 with the worst value. The values are differentiable.
+    """
+    call = _call(named_measure(metric, params), queries, corpus, query_lengths, corpus_lengths)
+    return call.knn(whole_number(k, "k", 1))
+
+
+def radius(
+    queries: Any,
+    corpus: Any = None,
+    metric: str | None = None,
+    *,
+    r: float,
+    max_matches: int = MAX_MATCHES,
+    query_lengths: Any = None,
+    corpus_lengths: Any = None,
+    **params: Any,
+) -> Matches:
+    """Every row of `corpus` at a distance of at most `r` from each query, or a similarity of at least `r`.
+
+    Returns `(values, indices, offsets)` as CSR rows, one for each query with batch axes flattened,
+    each in the order of `knn`. More than `max_matches` in all raises `ValueError`. The other
+    arguments are those of `knn`.
+    """
+    call = _call(named_measure(metric, params), queries, corpus, query_lengths, corpus_lengths)
+    return call.radius(radius_limits(r, max_matches))
+
+
+def _mean_nearest(framework: Framework, measure: Measure, x: Array, y: Array, *lengths: Array | None) -> Array:
+    values, indices = (one[..., 0] for one in SearchCall(framework, measure, x, y, *lengths).knn(1))
+    xp = framework.xp
+    if lengths[0] is None and lengths[1] is None:
+        weights = xp.ones(x.shape[-2], dtype=values.dtype, device=values.device) / x.shape[-2]
+    else:
+        # An item with an empty set has no neighbours, so its count makes every weight NaN.
+        is_found = indices >= 0
+        counts = framework.astype(is_found.sum(-1)[..., None], framework.type_name(values.dtype))
+        values = xp.where(is_found, values, 0.0)
+        weights = xp.broadcast_to(1.0 / xp.where(counts > 0, counts, math.nan), values.shape)
+    # A dot product is accurate at any length, and stays in range wherever the mean does.
+    return apply_paired(PLAIN["dot"], values, weights, -1, False, None)
+
+
+def chamfer(
+    x: Any, y: Any, metric: str | None = "sqeuclidean", *, x_lengths: Any = None, y_lengths: Any = None, **params: Any
+) -> Array:
+    """The mean distance from a point of `x` (..., n, d) to its nearest in `y` (..., m, d), plus the same from `y`.
+
+    The result has the batch shape, and is NaN where a set is empty. Lengths give the rows of each
+    batch item that are not padding. `metric` must be a distance.
+    """
+    measure, names = named_measure(metric, params), ("x", "y")
+    check_distance(measure)
+    framework, x, y = adopt_sides(x, y, names)
+    # Only so that a refusal names this function's arguments.
+    plan_search(framework, measure, (x.shape, y.shape), (x.dtype, y.dtype), framework.widest_float(x), True, names)
+    x_lengths = adopt_lengths(framework, x_lengths, "x_lengths", x)
+    y_lengths = adopt_lengths(framework, y_lengths, "y_lengths", y)
+    x, y = for_reuse(framework, x, y, names), for_reuse(framework, y, x, names)
+    there = _mean_nearest(framework, measure, x, y, x_lengths, y_lengths)
+    back = _mean_nearest(framework, measure, y, x, y_lengths, x_lengths)
+    total = there + back + math.nan if x.shape[-2] == 0 or y.shape[-2] == 0 else there + back
+    return framework.contiguous(total)  # NumPy's sum of 0-d arrays is a scalar

@@ -1,0 +1,116 @@
+"""One search, from the caller's arrays to the engine's and back."""
+
+from typing import Any, NamedTuple
+
+from nearfar.engines.job import Array
+from nearfar.engines.screens import screens
+from nearfar.engines.search import TooManyMatches
+from nearfar.frameworks.dispatch import Framework
+from nearfar.frameworks.searching import Preparations
+from nearfar.metrics.catalogue import Measure
+from nearfar.operators.result_types import resolve_types
+from nearfar.operators.search_plans import check_lengths_shape, plan_search
+
+
+class Neighbours(NamedTuple):
+    """Each of shape (..., n, k), nearest first. A missing neighbour is index -1 with the worst value."""
+
+    values: Array
+    indices: Array
+
+
+class Matches(NamedTuple):
+    """Query i's matches, nearest first, lie from `offsets[i]` to `offsets[i + 1]` in the other two."""
+
+    values: Array
+    indices: Array
+    offsets: Array
+
+
+def adopt_lengths(framework: Framework, lengths: Any, name: str, rows: Array) -> Array | None:
+    """With the batch shape of `rows`, on its device."""
+    if lengths is None:
+        return None
+    lengths = framework.adopt_lengths(lengths, name, rows)
+    check_lengths_shape(lengths.shape, rows.shape, name)
+    return framework.xp.broadcast_to(lengths, rows.shape[:-2])
+
+
+def for_reuse(framework: Framework, rows: Array, other: Array, names: tuple[str, str]) -> Array:
+    """Rows whose gradient has several parts, in the working type, so that only its sum is rounded."""
+    if not getattr(rows, "requires_grad", False):
+        return rows
+    types = resolve_types(framework, rows.dtype, other.dtype, None, framework.widest_float(rows), names)
+    return framework.astype(rows, types.working)
+
+
+class SearchCall:
+    def __init__(
+        self,
+        framework: Framework,
+        measure: Measure,
+        queries: Array,
+        corpus: Array | None,
+        query_lengths: Array | None = None,
+        corpus_lengths: Array | None = None,
+    ) -> None:
+        if corpus is None or queries.shape[:-2] != corpus.shape[:-2] != ():
+            queries = for_reuse(framework, queries, queries if corpus is None else corpus, ("queries", "corpus"))
+        shapes = queries.shape, None if corpus is None else corpus.shape
+        dtypes = queries.dtype, None if corpus is None else corpus.dtype
+        plan = plan_search(framework, measure, shapes, dtypes, framework.widest_float(queries), screens.are_on)
+        self.framework, self.plan = framework, plan
+        self.queries = plan.arranged(framework, queries, plan.queries)
+        self.corpus = self.queries if corpus is None else corpus.reshape(plan.corpus)
+        # For each query, in the engine's order, the row of the engine's results that is its own.
+        self.places: Array = None
+        if query_lengths is not None:
+            query_lengths = self._query_lengths(query_lengths)
+        if corpus_lengths is not None:
+            corpus_lengths = framework.contiguous(corpus_lengths.reshape(plan.corpus[:1]))
+        self.lengths = query_lengths, query_lengths if corpus is None else corpus_lengths
+
+    def _arange(self, count: int) -> Array:
+        return self.framework.xp.arange(count, device=self.queries.device)
+
+    def _query_lengths(self, lengths: Array) -> Array:
+        """One for each corpus. Where items are folded together, all their padding first moves to the end."""
+        framework, plan = self.framework, self.plan
+        (count, rows, _), corpora = plan.queries, plan.corpus[0]
+        lengths = plan.arranged(framework, lengths[..., None, None], (count, plan.folded, 1))
+        if plan.folded != 1:
+            is_padding = (self._arange(plan.n) >= lengths).reshape((count, rows))
+            order = framework.astype(is_padding, "int32").argsort(stable=True)
+            self.queries = self.queries[self._arange(count)[:, None], order]
+            self.places = (order.argsort() + self._arange(corpora)[:, None] * rows).reshape(-1)
+            lengths = (~is_padding).sum(-1)
+        return framework.contiguous(framework.xp.broadcast_to(lengths.reshape((count,)), (corpora,)))
+
+    def knn(self, k: int, kept: Preparations | None = None) -> Neighbours:
+        framework, plan = self.framework, self.plan
+        values, indices = framework.knn(plan.search, self.queries, self.corpus, self.lengths, k, kept)
+        if self.places is not None:
+            values, indices = (one.reshape((-1, k))[self.places] for one in (values, indices))
+        return Neighbours(plan.restored(framework, values, k), plan.restored(framework, indices, k))
+
+    def radius(self, limits: tuple[float, int], kept: Preparations | None = None) -> Matches:
+        framework, plan = self.framework, self.plan
+        try:
+            found = framework.radius(plan.search, self.queries, self.corpus, self.lengths, limits, kept)
+        except TooManyMatches as error:
+            raise ValueError(
+                f"radius found at least {error.count:,} matches for r={limits[0]}, more than max_matches="
+                f"{limits[1]:,}: narrow r, search fewer queries at a time, or raise max_matches"
+            ) from None
+        if plan.is_direct and self.places is None:
+            return Matches(*found)
+        places = self._arange(len(found[2]) - 1) if self.places is None else self.places
+        return self._reordered(Matches(*found), plan.restored(framework, places, 1).reshape(-1))
+
+    def _reordered(self, found: Matches, rows: Array) -> Matches:
+        xp = self.framework.xp
+        starts, ends = found.offsets[rows], found.offsets[rows + 1]
+        offsets = xp.concatenate([found.offsets[:1], (ends - starts).cumsum(0)])
+        entries = self._arange(len(found.indices))
+        sources = entries + (starts - offsets[:-1])[xp.searchsorted(offsets, entries, side="right") - 1]
+        return Matches(found.values[sources], found.indices[sources], offsets)
