@@ -7,9 +7,11 @@ from typing import Any, Protocol
 from numpy import ndarray
 
 from nearfar.engines.job import Array, Job, Needs
+from nearfar.engines.search import Search
 from nearfar.frameworks import numpy
 from nearfar.frameworks.caching import is_compiling as is_compiling
 from nearfar.frameworks.caching import remembered as remembered
+from nearfar.frameworks.searching import Preparations
 
 
 class Framework(Protocol):
@@ -47,6 +49,20 @@ class Framework(Protocol):
     def real_pairs(self, x: Array) -> Array:
         """A complex array as a real one with one more axis, of length 2."""
 
+    def adopt_lengths(self, value: Any, name: str, rows: Array) -> Array:
+        """Counts of `rows` as int64 on their device, checked wherever that needs no wait for a device."""
+
+    def owned(self, corpus: Array) -> Array:
+        """A C-contiguous copy that carries no gradient."""
+
+    def prepare(self, search: Search, corpus: Array, preparations: Preparations) -> None: ...
+
+    def knn(self, search: Search, queries: Array, corpus: Array, lengths: Any, k: int, kept: Any) -> Any:
+        """The engine's, for queries that may have a batch of 1. `kept` is the corpus's `Preparations`, or None."""
+
+    def radius(self, search: Search, queries: Array, corpus: Array, lengths: Any, limits: Any, kept: Any) -> Any:
+        """Likewise. `lengths` and `limits` are each two of the engine's arguments."""
+
 
 def _framework_of_type(kind: type) -> Framework:
     if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
@@ -67,11 +83,11 @@ def framework_of(value: Any) -> Framework:
     return _framework_of_type(kind) if is_compiling() else _known_framework(kind)
 
 
-def adopt(x: Any, y: Any) -> tuple[Framework, Array, Array]:
+def adopt(x: Any, y: Any, names: tuple[str, str] = ("x", "y")) -> tuple[Framework, Array, Array]:
     framework = framework_of(x)
     if type(y) is not type(x) and framework_of(y) is not framework:
         raise TypeError(
-            f"x and y must be arrays of one framework, got {type(x).__name__} ({framework.NAME}) "
+            f"{names[0]} and {names[1]} must be arrays of one framework, got {type(x).__name__} ({framework.NAME}) "
             f"and {type(y).__name__} ({framework_of(y).NAME})"
         )
-    return framework, framework.adopt(x, "x"), framework.adopt(y, "y")
+    return framework, framework.adopt(x, names[0]), framework.adopt(y, names[1])

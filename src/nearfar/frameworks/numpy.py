@@ -8,14 +8,17 @@ import numpy as np
 
 from nearfar.engines.choice import chosen
 from nearfar.engines.cpu import all_pairs, paired
+from nearfar.engines.cpu import search as cpu_search
 from nearfar.engines.job import Array, Job, Needs, Pattern
+from nearfar.engines.search import Search
 from nearfar.frameworks.caching import is_compiling
+from nearfar.frameworks.searching import Preparations, check_length_type
 
 NAME = "NumPy"
 xp = np
 
 # Imported at once, so that the first call does not wait for Numba to load.
-_CPU_PATTERNS: dict[str, Pattern] = {"paired": paired, "all_pairs": all_pairs}
+_CPU_PATTERNS: dict[str, Any] = {"paired": paired, "all_pairs": all_pairs, "search": cpu_search}
 
 
 def adopt(value: Any, name: str) -> Array:
@@ -46,7 +49,7 @@ def is_complex(x: Array) -> bool:
 
 def pattern_module(engine: str | None, pattern: str) -> Pattern:
     if engine is None or engine == "cpu":
-        return _CPU_PATTERNS[pattern]
+        return _CPU_PATTERNS[pattern]  # type: ignore[no-any-return]
     if engine == "gpu":
         raise ValueError("the gpu engine needs CUDA tensors, got NumPy arrays")
     return cast(Pattern, importlib.import_module(f"nearfar.engines.portable.{pattern}"))
@@ -84,3 +87,42 @@ def contiguous(x: Array) -> Array:
 
 def real_pairs(x: Array) -> Array:
     return x[..., None].view(x.real.dtype)
+
+
+def adopt_lengths(value: Any, name: str, rows: Array) -> Array:
+    lengths, most = adopt(value, name), rows.shape[-2]
+    if lengths.size:
+        check_length_type(lengths.dtype.name, name)
+        if len(wrong := lengths[(lengths < 0) | (lengths > most)]):
+            raise ValueError(f"{name} must lie between 0 and the {most} rows that there are, got {wrong[0]}")
+    return lengths.astype(np.int64, order="C")
+
+
+def owned(corpus: Array) -> Array:
+    return corpus.copy(order="C")
+
+
+def _searcher() -> Any:
+    return pattern_module(chosen.name, "search")
+
+
+def prepare(search: Search, corpus: Array, preparations: Preparations) -> None:
+    if not is_compiling():
+        preparations.of(_searcher(), search, corpus)
+
+
+def _search(name: str, search: Search, queries: Array, corpus: Array, kept: Preparations | None, *rest: Any) -> Any:
+    if is_compiling():  # it takes up NumPy code too, and would go on to read the engine
+        return sys.modules["torch"].compiler.disable(_search)(name, search, queries, corpus, kept, *rest)
+    searcher = _searcher()
+    if len(queries) != len(corpus):
+        queries = np.broadcast_to(queries, (len(corpus), *queries.shape[1:]))
+    return getattr(searcher, name)(search, queries, corpus, *rest, kept and kept.of(searcher, search, corpus))
+
+
+def knn(search: Search, queries: Array, corpus: Array, lengths: Any, k: int, kept: Preparations | None) -> Any:
+    return _search("knn", search, queries, corpus, kept, *lengths, k)
+
+
+def radius(search: Search, queries: Array, corpus: Array, lengths: Any, limits: Any, kept: Preparations | None) -> Any:
+    return _search("radius", search, queries, corpus, kept, *lengths, *limits)

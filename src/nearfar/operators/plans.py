@@ -56,14 +56,24 @@ def normalized_axes(axis: Any, rank: int) -> tuple[int, ...]:
     return axes
 
 
-def _aligned(x: Shape, y: Shape) -> tuple[Shape, Shape]:
+def aligned(x: Shape, y: Shape) -> tuple[Shape, Shape]:
     return (1,) * (len(y) - len(x)) + x, (1,) * (len(x) - len(y)) + y
 
 
-def _broadcast(x: Shape, y: Shape, given: tuple[Shape, Shape]) -> Shape:
+def broadcast(x: Shape, y: Shape, given: tuple[Shape, Shape], names: tuple[str, str] = ("x", "y")) -> Shape:
     if any(a != b and a != 1 and b != 1 for a, b in zip(x, y, strict=True)):
-        raise ValueError(f"x and y must have shapes that broadcast, got {given[0]} and {given[1]}")
+        raise ValueError(f"{names[0]} and {names[1]} must have shapes that broadcast, got {given[0]} and {given[1]}")
     return tuple(b if a == 1 else a for a, b in zip(x, y, strict=True))
+
+
+def check_sets(x: Shape, y: Shape | None, names: tuple[str, str] = ("x", "y")) -> None:
+    for name, shape in zip(names, (x, y), strict=True):
+        if shape is not None and len(shape) < 2:
+            raise ValueError(f"{name} must have shape (..., rows, features), got {tuple(shape)}")
+    if y is not None and y[-1] != x[-1]:
+        raise ValueError(
+            f"{names[0]} and {names[1]} must have the same number of features, got shapes {tuple(x)} and {tuple(y)}"
+        )
 
 
 def _folded(measure: Measure, types: Types, x: Shape, y: Shape, axes: tuple[int, ...], out: Shape) -> Plan:
@@ -86,11 +96,11 @@ def plan_paired(
 ) -> Plan:
     types = resolve_types(framework, x_dtype, y_dtype, dtype, widest)
     x_shape, y_shape = tuple(x_shape), None if y_shape is None else tuple(y_shape)
-    x, y = _aligned(x_shape, x_shape if y_shape is None else y_shape)
+    x, y = aligned(x_shape, x_shape if y_shape is None else y_shape)
     axes = normalized_axes(axis, len(x))
     if any(x[one] != y[one] for one in axes):
         raise ValueError(f"x and y must have the same length on axis {axis}, got shapes {x_shape} and {y_shape}")
-    whole = _broadcast(x, y, (x_shape, y_shape or ()))
+    whole = broadcast(x, y, (x_shape, y_shape or ()))
     out = tuple(1 if one in axes else size for one, size in enumerate(whole) if keepdims or one not in axes)
     if whole not in (x, y):
         return _folded(measure, types, x, y, axes, out)
@@ -110,9 +120,7 @@ def plan_all_pairs(
     widest: str,
 ) -> Plan:
     types = resolve_types(framework, x_dtype, y_dtype, dtype, widest)
-    for name, shape in (("x", x_shape), ("y", y_shape)):
-        if shape is not None and len(shape) < 2:
-            raise ValueError(f"{name} must have shape (..., rows, features), got {tuple(shape)}")
+    check_sets(x_shape, y_shape)
     x_shape = tuple(x_shape)
     batch, n, d = x_shape[:-2], x_shape[-2], x_shape[-1]
     if y_shape is None:
@@ -120,10 +128,8 @@ def plan_all_pairs(
         return _plan("all_pairs", measure, types, x_shape, None, out, condensed=condensed)
     y_shape = tuple(y_shape)
     m = y_shape[-2]
-    if y_shape[-1] != d:
-        raise ValueError(f"x and y must have the same number of features, got shapes {x_shape} and {y_shape}")
     if y_shape[:-2] == batch:
         return _plan("all_pairs", measure, types, x_shape, y_shape, (*batch, n, m))
-    x_batch, y_batch = _aligned(batch, y_shape[:-2])
-    out = (*_broadcast(x_batch, y_batch, (x_shape, y_shape)), n, m)
+    x_batch, y_batch = aligned(batch, y_shape[:-2])
+    out = (*broadcast(x_batch, y_batch, (x_shape, y_shape)), n, m)
     return _folded(measure, types, (*x_batch, n, 1, d), (*y_batch, 1, m, d), (len(out),), out)

@@ -16,9 +16,10 @@ from nearfar.testing.metrics import METRICS
 from nearfar.testing.native import NATIVE
 from nearfar.testing.records import Operator, Refusal, Sample
 from nearfar.testing.row_drop_ins import ROW_DROP_INS
+from nearfar.testing.search import SEARCHES
 from nearfar.testing.torch_drop_ins import TORCH_DROP_INS
 
-OPERATORS = {operator.name: operator for operator in (*NATIVE, *TORCH_DROP_INS, *ROW_DROP_INS)}
+OPERATORS = {operator.name: operator for operator in (*NATIVE, *SEARCHES, *TORCH_DROP_INS, *ROW_DROP_INS)}
 
 __all__ = [
     "METRICS",

@@ -51,6 +51,9 @@ class Arrays(Ops, Hashable, Protocol):
 
     def smallest(self, values: Array, axis: int) -> Array: ...
 
+    def least(self, values: Array, count: int, carried: Array) -> tuple[Array, Array]:
+        """The last axis's `count` least values, ascending, and the same entries of `carried`. Ties go anyhow."""
+
 
 _LIBRARIES = ("numpy", "torch")
 

@@ -59,3 +59,9 @@ def arange(like: Array, count: int) -> Array:
 
 def narrow(values: Array, axis: int, start: int, length: int) -> Array:
     return values[(slice(None),) * axis + (slice(start, start + length),)]
+
+
+def least(values: Array, count: int, carried: Array) -> tuple[Array, Array]:
+    places = np.argpartition(values, count - 1)[..., :count]
+    places = np.take_along_axis(places, np.take_along_axis(values, places, -1).argsort(), -1)
+    return np.take_along_axis(values, places, -1), np.take_along_axis(carried, places, -1)

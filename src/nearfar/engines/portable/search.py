@@ -103,9 +103,8 @@ class _Tiles:
             new_ranks = arrays.where(is_number, indices, indices + _NAN * stride)
             new_ranks = arrays.where(counts, new_ranks, _MISSING * stride)
             new_keys = arrays.where(is_number & counts, new_keys, math.inf)
-            keys, ranks = self.least(
-                *(arrays.concatenate(both, -1) for both in ([keys, new_keys], [ranks, new_ranks])), k
-            )
+            keys, ranks = arrays.concatenate([keys, new_keys], -1), arrays.concatenate([ranks, new_ranks], -1)
+            keys, ranks = self.least(keys, ranks, k)
         is_found = ranks < _MISSING * stride
         values = arrays.where(is_found & (ranks >= _NAN * stride), math.nan, self.signed(keys))
         return values, arrays.where(is_found, ranks % stride, -1)

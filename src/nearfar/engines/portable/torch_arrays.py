@@ -118,3 +118,8 @@ def largest(values: Array, axis: int) -> Array:
 
 def smallest(values: Array, axis: int) -> Array:
     return _with_nan(values.amin(axis, keepdim=True), values, axis)
+
+
+def least(values: Array, count: int, carried: Array) -> tuple[Array, Array]:
+    found, places = values.topk(count, largest=False)
+    return found, carried.gather(-1, places)

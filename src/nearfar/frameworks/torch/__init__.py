@@ -17,6 +17,11 @@ from nearfar.engines.job import Array, Job, Needs
 from nearfar.frameworks.torch import eager
 from nearfar.frameworks.torch.kernels import check_devices
 from nearfar.frameworks.torch.kernels import type_name as type_name
+from nearfar.frameworks.torch.search import adopt_lengths as adopt_lengths
+from nearfar.frameworks.torch.search import knn as knn
+from nearfar.frameworks.torch.search import owned as owned
+from nearfar.frameworks.torch.search import prepare as prepare
+from nearfar.frameworks.torch.search import radius as radius
 
 NAME = "PyTorch"
 xp = torch

@@ -10,19 +10,19 @@ from nearfar.frameworks.torch import derivatives, library
 from nearfar.frameworks.torch.derivatives import Gradients
 
 
-def _fields(job: Job, engine: str | None) -> list[Any]:
+def constants(fields: tuple[Any, ...]) -> list[Any]:
     # The compiler makes floats symbolic, but an operator takes only constants.
-    return [guard_scalar(one) if isinstance(one, float) else one for one in library.described(job, engine)]
+    return [guard_scalar(one) if isinstance(one, float) else one for one in fields]
 
 
 def forward(job: Job, engine: str | None, x: Array, y: Array | None, keep: bool) -> tuple[Array, Array | None]:
-    return _recorded_forward(x, y, keep, *_fields(job, engine))
+    return _recorded_forward(x, y, keep, *constants(library.described(job, engine)))
 
 
 def backward(
     job: Job, engine: str | None, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: Needs
 ) -> Gradients:
-    return _recorded_backward(x, y, residual, grad, tuple(needs), *_fields(job, engine))
+    return _recorded_backward(x, y, residual, grad, tuple(needs), *constants(library.described(job, engine)))
 
 
 def _recorded_forward(x: Array, y: Array | None, keep: bool, *fields: Any) -> tuple[Array, Array | None]:

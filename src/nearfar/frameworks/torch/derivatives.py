@@ -23,7 +23,7 @@ def wants_gradient(x: Array, y: Array | None) -> bool:
     return bool(x.requires_grad or (y is not None and y.requires_grad)) and torch.is_grad_enabled()
 
 
-def _is_exporting(engine: str | None) -> bool:
+def is_exporting(engine: str | None) -> bool:
     """Whether to record portable operations. A tuned engine that was asked for by name is recorded instead."""
     return engine in (None, "portable") and (torch.compiler.is_exporting() or private.is_jit_tracing())
 
@@ -36,7 +36,7 @@ def _portable(job: Job) -> Any:
 def forward(job: Job, engine: str | None, x: Array, y: Array | None, keep: bool) -> tuple[Array, Array | None]:
     """The value and, if kept, the residual, under any transform."""
     check_devices(x, y)
-    if _is_exporting(engine):
+    if is_exporting(engine):
         out, residual = _portable(job).forward(job, x, y, keep, tiled=False)
         return out, None if residual is None else residual.detach()
     out, residual = _apply_value(job, engine, keep or wants_gradient(x, y), x, y)
@@ -49,7 +49,7 @@ def backward(
 ) -> Gradients:
     """The gradients, themselves differentiable, under any transform."""
     check_devices(x, y)
-    if _is_exporting(engine):
+    if is_exporting(engine):
         return tuple(_portable(job).backward(job, x, y, None, grad, needs, tiled=False))
     if residual is None and job.residual_shape is not None:
         residual = forward(job, engine, x.detach(), None if y is None else y.detach(), True)[1]
@@ -60,18 +60,18 @@ def _residual(job: Job, out: Array, own: Array | None) -> Array | None:
     return own if library.has_own_residual(job) or job.residual_shape is None else out
 
 
-def _primals(context: Any) -> list[Array]:
+def primals(context: Any) -> list[Array]:
     """The saved tensors without the tangents of the `jvp` at hand, but with those of any around it."""
     # There is only ever level 0, and compiled code enters it without telling `forward_ad`.
     return [None if one is None else forward_ad.unpack_dual(one, level=0).primal for one in context.saved_tensors]
 
 
-def _tangent(job: Job, x: Array, y: Array | None) -> Array:
+def tangent(job: Job, x: Array, y: Array | None) -> Array:
     """How the value moves with the tangents that x and y carry."""
     return _portable(job).tangent(job, x, y, tiled=not private.is_faking())
 
 
-def _gradient_tangents(job: Job, x: Array, y: Array | None, grad: Array, needs: Needs) -> Gradients:
+def gradient_tangents(job: Job, x: Array, y: Array | None, grad: Array, needs: Needs) -> Gradients:
     """How the gradients move with the tangents that x, y and grad carry."""
     found = _portable(job).backward(job, x, y, None, grad, needs, tiled=not private.is_faking())
     dx, dy = (one.tangent if isinstance(one, Dual) else None if one is None else torch.zeros_like(one) for one in found)
@@ -104,7 +104,7 @@ class _Value(torch.autograd.Function):
     @staticmethod
     def jvp(context: Any, *tangents: Array | None) -> tuple[Array, None]:
         with private.tracking_tangents():
-            return _tangent(context.job, *map(dual, _primals(context), tangents[3:])), None
+            return tangent(context.job, *map(dual, primals(context), tangents[3:])), None
 
     @staticmethod
     def vmap(info: Any, axes: Any, job: Job, engine: str | None, keep: bool, x: Array, y: Array | None) -> Any:
@@ -144,15 +144,15 @@ class _Gradient(torch.autograd.Function):
             return (None,) * 7
         x, y = map(dual, inputs, directions)
         need_x, need_y, _, need_grad = context.needs_input_grad[-4:]
-        dx, dy = _gradient_tangents(job, x, y, grad, (need_x, need_y)) if need_x or need_y else (None, None)
-        return None, None, None, dx, dy, None, _tangent(job, x, y) if need_grad else None
+        dx, dy = gradient_tangents(job, x, y, grad, (need_x, need_y)) if need_x or need_y else (None, None)
+        return None, None, None, dx, dy, None, tangent(job, x, y) if need_grad else None
 
     @staticmethod
     def jvp(context: Any, *tangents: Array | None) -> Gradients:
         *_, for_x, for_y, _, for_grad = tangents
         with private.tracking_tangents():
-            x, y, grad = map(dual, _primals(context), (for_x, for_y, for_grad))
-            return _gradient_tangents(context.job, x, y, grad, context.needs)
+            x, y, grad = map(dual, primals(context), (for_x, for_y, for_grad))
+            return gradient_tangents(context.job, x, y, grad, context.needs)
 
     @staticmethod
     def vmap(info: Any, axes: Any, job: Job, engine: str | None, needs: Needs, *tensors: Array) -> Any:

@@ -31,7 +31,7 @@ class _Lent:
         return to_dlpack(self.tensor)
 
 
-def _as_array(tensor: torch.Tensor | None) -> Array:
+def as_array(tensor: torch.Tensor | None) -> Array:
     """NumPy has no bfloat16, so the job's type names say what the bits mean."""
     if tensor is None:
         return None
@@ -47,7 +47,7 @@ def _as_tensor(array: Array, type_name: str | None) -> Any:
     return tensor.view(torch.bfloat16) if type_name == "bfloat16" else tensor
 
 
-class _OnArrays:
+class OnArrays:
     """A pattern of the CPU engine, which reads and makes NumPy arrays, for tensors.
 
     Where the pattern takes addresses, contiguous tensors go that way: on small input, viewing them
@@ -62,7 +62,7 @@ class _OnArrays:
         if x.is_contiguous() and (y is None or y.is_contiguous()) and (launch := self.launch_for(job)):
             out, residual = launch.forward(x.data_ptr(), None if y is None else y.data_ptr(), keep)
         else:
-            out, residual = self.pattern.forward(job, _as_array(x), _as_array(y), keep)
+            out, residual = self.pattern.forward(job, as_array(x), as_array(y), keep)
         result = torch.from_numpy(out)
         return result, None if residual is None else result if residual is out else torch.from_numpy(residual)
 
@@ -76,14 +76,14 @@ class _OnArrays:
             second, kept = None if y is None else y.data_ptr(), None if residual is None else residual.data_ptr()
             dx, dy = launch.backward(x.data_ptr(), second, kept, grad.data_ptr(), needs)
         else:
-            dx, dy = self.pattern.backward(job, _as_array(x), _as_array(y), _as_array(residual), _as_array(grad), needs)
+            dx, dy = self.pattern.backward(job, as_array(x), as_array(y), as_array(residual), as_array(grad), needs)
         return _as_tensor(dx, job.x_type), _as_tensor(dy, job.y_type)
 
 
 @cache
 def layered(kernel: Pattern, layer: Callable[[Pattern], Pattern]) -> Pattern:
     """A pattern made of calls to the kernel's engine, on that engine's own arrays."""
-    return _OnArrays(layer(kernel.pattern)) if isinstance(kernel, _OnArrays) else layer(kernel)
+    return OnArrays(layer(kernel.pattern)) if isinstance(kernel, OnArrays) else layer(kernel)
 
 
 @cache
@@ -94,7 +94,7 @@ def pattern_module(engine: str | None, pattern: str, device: str) -> Pattern:
         expected = "CPU tensors" if engine == "cpu" else "CUDA tensors and Triton"
         raise ValueError(f"the {engine} engine needs {expected}, got tensors on {device}")
     module = cast(Pattern, importlib.import_module(f"nearfar.engines.{engine or tuned}.{pattern}"))
-    return _OnArrays(module) if (engine or tuned) == "cpu" else module
+    return OnArrays(module) if (engine or tuned) == "cpu" else module
 
 
 def check_devices(x: Array, other: Array | None, name: str = "y") -> None:

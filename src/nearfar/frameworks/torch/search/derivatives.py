@@ -32,10 +32,13 @@ def knn(search: Search, engine: str | None, queries: Array, corpus: Array, lengt
         values, indices = library.knn(search, engine, queries, corpus, lengths, k)
         return of_neighbours(search, engine, queries, corpus, values, indices), indices
     queries = queries.expand(corpus.shape[0], -1, -1)
-    values, indices = portable_search.knn(search, queries.detach(), corpus.detach(), *lengths, k, tiled=False)
+    values, indices = portable_search.knn(
+        search, queries.detach(), corpus.detach(), lengths[0], lengths[1], k, tiled=False
+    )
     # The same formula again, so that a gradient meets no row but the neighbours.
     whole = _Whole(search, queries.flatten(0, 1), corpus.flatten(0, 1), None, _columns(corpus, indices))
-    again = portable_paired.forward(whole.job, *whole.sides(picked), False, tiled=False)[0]
+    x, y = whole.sides(picked)
+    again = portable_paired.forward(whole.job, x, y, False, tiled=False)[0]
     return torch.where(indices >= 0, again.reshape(indices.shape), values), indices
 
 
@@ -92,17 +95,20 @@ class _Whole:
             if terms is None
             else add_rows(terms.reshape(at.shape[0], one.shape[1]), at, one.shape[0]).to(one.dtype)
             for terms, at, one in zip(
-                paired.gradient_tangents(self.job, *sides, grad, needs), self.indices, self.sources, strict=True
+                paired.gradient_tangents(self.job, sides[0], sides[1], grad, needs),
+                self.indices,
+                self.sources,
+                strict=True,
             )
         )
         return dx, dy
 
 
 def _backward(search: Search, engine: str | None, needs: Needs, *tensors: Array) -> Gradients:
-    x, y, _, _, grad = tensors
+    x, y, rows, columns, grad = tensors
     is_final = not (wants_gradient(x, y) or wants_gradient(grad, None))
     if is_final and private.is_ordinary(x, y) and private.is_ordinary_gradient(grad):
-        return gradients(search, engine, *(None if one is None else one.detach() for one in tensors), needs)
+        return gradients(search, engine, x, y, rows, columns, grad, needs)
     return tuple(_apply_gradient(search, engine, needs, *tensors))
 
 
@@ -138,7 +144,7 @@ class _Ordinary(torch.autograd.Function):
         context.save_for_backward(*pairs)
         return values[0].detach()
 
-    backward = staticmethod(_value_backward)
+    backward: Any = staticmethod(_value_backward)
 
 
 class _Value(torch.autograd.Function):
@@ -154,7 +160,7 @@ class _Value(torch.autograd.Function):
         context.save_for_backward(*inputs[3:])
         context.save_for_forward(*inputs[3:])
 
-    backward = staticmethod(_value_backward)
+    backward: Any = staticmethod(_value_backward)
 
     @staticmethod
     def jvp(context: Any, *tangents: Array | None) -> Array:
@@ -225,9 +231,8 @@ def _copy(values: Array, *rest: Any) -> Array:
 
 
 @private.never_compiled
-def _listed_backward(x: Array, y: Array, *rest: Any) -> tuple[Array, ...]:
-    found = gradients(*library.rebuilt(x, y, rest[5:]), x.detach(), y.detach(), *rest[:2], rest[2].detach(), rest[3:5])
-    return filled(x, *found)
+def _listed_backward(x: Array, y: Array, rows: Array, columns: Array, grad: Array, *rest: Any) -> tuple[Array, ...]:
+    return filled(x, *gradients(*library.rebuilt(x, y, rest[2:]), x, y, rows, columns, grad, (rest[0], rest[1])))
 
 
 def _fake_listed_backward(x: Array, y: Array, *rest: Any) -> tuple[Array, ...]:
@@ -236,14 +241,14 @@ def _fake_listed_backward(x: Array, y: Array, *rest: Any) -> tuple[Array, ...]:
 
 @private.never_compiled
 def _listed_with_derivatives(values: Array, x: Array, y: Array, *rest: Any) -> Array:
-    call = *library.rebuilt(x, y, rest[2:]), values, x, y, *rest[:2]
+    call: Any = *library.rebuilt(x, y, rest[2:]), values, x, y, *rest[:2]
     return (_apply_value if wants_gradient(x, y) or private.is_in_forward_mode() else _Value.forward)(*call)
 
 
 @private.never_compiled
 def _backward_with_derivatives(x: Array, y: Array, *rest: Any) -> tuple[Array, ...]:
     is_moving = wants_gradient(x, y) or wants_gradient(rest[2], None) or private.is_in_forward_mode()
-    call = *library.rebuilt(x, y, rest[5:]), rest[3:5], x, y, *rest[:3]
+    call: Any = *library.rebuilt(x, y, rest[5:]), rest[3:5], x, y, *rest[:3]
     return filled(x, *(_apply_gradient if is_moving else _Gradient.forward)(*call))
 
 

@@ -4,6 +4,8 @@ Pairs are listed as `columns` (q, k), the rows of y (-1 for none), against `rows
 Without `rows`, the i-th k pairs belong to row i of x.
 """
 
+from typing import Any
+
 import torch
 
 from nearfar.engines.job import Array, Job, Needs, Shape
@@ -37,11 +39,12 @@ def gradients(
 ) -> Gradients:
     if 0 in (columns.numel(), y.numel()):
         return x.new_zeros(x.shape) if needs[0] else None, y.new_zeros(y.shape) if needs[1] else None
-    (q, k), limit = columns.shape, chunk_pairs(x)
+    (q, k), limit, x, y, grad = columns.shape, chunk_pairs(x), x.detach(), y.detach(), grad.detach()
     if k > limit:
         rows = (torch.arange(q, device=x.device) if rows is None else rows).repeat_interleave(k)
         return gradients(search, engine, x, y, rows, columns.reshape(-1, 1), grad.reshape(-1, 1), needs)
-    kernel, step = pattern_module(engine, "paired", x.device.type), limit // k
+    kernel: Any = pattern_module(engine, "paired", x.device.type)
+    step = limit // k
     dx = x.new_empty(x.shape) if needs[0] and rows is None else None
     x_sums, y_sums = RowSums(len(x)), RowSums(len(y))
     for start in range(0, q, step):
