@@ -46,10 +46,11 @@ def two_sizes(device, requires_grad=False):
 
 
 @pytest.mark.usefixtures("tuned_only")
-def test_every_operator(call, monkeypatch):
+def test_every_operator(call):
     # Symbolic floats make the compiler trace everything twice. The tests of parameters below keep them.
-    monkeypatch.setattr("torch._dynamo.config.specialize_float", True)
-    check_two_sizes(call.function, *(call.inputs(torch.float32, grown, requires_grad=True) for grown in (False, True)))
+    sizes = [call.inputs(torch.float32, grown, requires_grad=True) for grown in (False, True)]
+    with torch._dynamo.config.patch(specialize_float=True):
+        check_two_sizes(call.function, *sizes)
 
 
 @pytest.mark.usefixtures("tuned_only")
