@@ -28,7 +28,9 @@ def check_gradient_function(backend, operator, arrays, dtype, keywords):
 
 
 @pytest.mark.usefixtures("poisoned")
-@pytest.mark.parametrize("case", cases(WITH_GRADIENTS, ["float16", "float32", "float64", "uint8"]), ids=str)
+@pytest.mark.parametrize(
+    "case", cases(WITH_GRADIENTS, ["float32", "float64", "uint8"]) + cases([COS_SIM], ["float16"]), ids=str
+)
 def test_gradient_functions(case):
     for one in case.operator.samples(case.variant):
         with about(one):

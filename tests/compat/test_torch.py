@@ -245,3 +245,10 @@ def test_gradients_that_differ_from_pytorchs_are_true_ones():
     tied = torch.tensor([[2.0, 2.0]], requires_grad=True)
     for function, share in ((drop_ins.cdist, 0.5), (torch.cdist, 1.0)):
         assert torch.autograd.grad(function(tied, torch.zeros(1, 2), math.inf), tied)[0].tolist() == [[share, share]]
+
+
+def test_the_backward_of_an_eager_normalize_may_run_inside_compiled_code():
+    ours, theirs = (values(3, 4).requires_grad_() for _ in range(2))
+    torch.compile(lambda loss: loss.backward(), backend="eager")(drop_ins.normalize(ours)[0, 0])
+    F.normalize(theirs)[0, 0].backward()
+    assert_close(ours.grad, theirs.grad)

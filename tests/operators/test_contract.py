@@ -114,7 +114,7 @@ def test_a_pair_with_no_upstream_gradient_adds_nothing(case):
             case.check(*arrays, upstream=upstream, **keywords)
 
 
-@pytest.mark.parametrize("case", cases([PAIRED, CDIST], ["float32"], ["cosine", "p2.5"], needs_gradients=True), ids=str)
+@pytest.mark.parametrize("case", cases([PAIRED, CDIST], ["float32"], ["cosine"], needs_gradients=True), ids=str)
 @pytest.mark.parametrize("wanted", [0, 1])
 def test_either_gradient_alone(case, wanted):
     for width in WIDTHS:

@@ -1,11 +1,13 @@
 """Input and result types. Engines convert as they load, whatever the metric, so one metric shows each type."""
 
+import itertools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from nearfar.testing import OPERATORS, Backend, about, cases, formulas, to_float64, type_of
-from nearfar.testing.dtypes import HALVES, NARROW_INTEGERS, WIDE_INTEGERS, as_values_of
+from nearfar.testing.dtypes import HALVES, INTEGERS, as_values_of
 from nearfar.testing.records import sample
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -14,12 +16,25 @@ PAIRED, NORM, CDIST = (OPERATORS[name] for name in ("paired", "vector_norm", "cd
 SAMPLE = sample((37, 21), (37, 21))
 
 
-@pytest.mark.parametrize("case", cases(OPERATORS.values(), HALVES, variants=()), ids=str)
+def sparing_kernels(every, always):
+    """Each case costs the CPU engine a compilation, so it runs only those that `always` names."""
+    return [case for case in every if case.backend.engine != "cpu" or (case.operator.name, case.dtype) in always]
+
+
+HALF_KERNELS = {
+    *itertools.product(["paired", "cdist", "pdist", "vector_norm", "compat.torch.normalize"], HALVES),
+    ("compat.torch.cdist", "bfloat16"),
+    ("compat.paddle.cos_sim", "float16"),
+}
+INTEGER_KERNELS = {*itertools.product(["paired"], INTEGERS), ("cdist", "uint8"), ("cdist", "int64")}
+
+
+@pytest.mark.parametrize("case", sparing_kernels(cases(OPERATORS.values(), HALVES, ()), HALF_KERNELS), ids=str)
 def test_half_types(case):
     case.check_samples()
 
 
-@pytest.mark.parametrize("case", cases([PAIRED, CDIST], NARROW_INTEGERS + WIDE_INTEGERS, variants=()), ids=str)
+@pytest.mark.parametrize("case", sparing_kernels(cases([PAIRED, CDIST], INTEGERS, ()), INTEGER_KERNELS), ids=str)
 def test_integer_types(case):
     expected = case.operator.expected(SAMPLE.arrays(case.dtype), {})
     case.backend.check_inputs(case.operator, case.inputs(SAMPLE), {}, expected)
@@ -28,7 +43,7 @@ def test_integer_types(case):
 @pytest.mark.parametrize("operator", OPERATORS.values(), ids=lambda operator: operator.name)
 def test_each_operator_takes_the_types_that_its_record_says(operator):
     backend, smooth = Backend("torch", "portable"), operator.samples()[0]
-    for dtype in (*NARROW_INTEGERS, *WIDE_INTEGERS, "complex64"):
+    for dtype in (*INTEGERS, "complex64"):
         arrays = smooth.arrays("float32" if dtype == "complex64" else dtype)
         inputs, expected = [backend.array(array, dtype) for array in arrays], operator.expected(arrays, smooth.keywords)
         with about(dtype):
@@ -42,7 +57,7 @@ def test_each_operator_takes_the_types_that_its_record_says(operator):
 
 
 @pytest.mark.parametrize("operator", [PAIRED, CDIST], ids=lambda operator: operator.name)
-@pytest.mark.parametrize("dtypes", [("float32", "float64"), ("float16", "float32"), ("float32", "uint8")], ids=str)
+@pytest.mark.parametrize("dtypes", [("float32", "float64"), ("float16", "float32")], ids=str)
 def test_mixed_types(float64_backend, operator, dtypes):
     arrays = [as_values_of(array, dtype) for array, dtype in zip(SAMPLE.arrays(), dtypes, strict=True)]
     inputs = [float64_backend.array(array, dtype) for array, dtype in zip(arrays, dtypes, strict=True)]

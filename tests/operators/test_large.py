@@ -67,9 +67,9 @@ def run(case, operator, arrays, upstream):
 
 
 def all_pairs_cases(operators):
-    """Tiles in float64 differ from those in float32 only in their lane count, so one metric shows them."""
-    every = cases(operators, ["float32"], VARIANTS) + cases(operators, ["float64"], ())
-    return [case for case in every if case.backend.has_gradients]
+    """A tuned engine has blocks for each kind of metric and each lane count. The portable one has one tiling."""
+    every = cases(operators, ["float32"], VARIANTS, True) + cases(operators, ["float64"], (), True)
+    return [c for c in every if c.backend.engine != "portable" or (c.variant, c.dtype) == ("euclidean", "float32")]
 
 
 @pytest.mark.parametrize("case", all_pairs_cases([CDIST]), ids=str)

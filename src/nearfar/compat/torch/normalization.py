@@ -22,7 +22,7 @@ from nearfar.engines.job import Array, Job, Needs, Pattern
 from nearfar.frameworks.dispatch import remembered
 from nearfar.frameworks.torch.derivatives import wants_gradient
 from nearfar.frameworks.torch.kernels import kernel_for, layered
-from nearfar.frameworks.torch.private import bare_apply, is_ordinary, is_ordinary_gradient
+from nearfar.frameworks.torch.private import bare_apply, is_ordinary, is_ordinary_gradient, never_compiled
 from nearfar.metrics.angles import COSINE_SIMILARITY
 from nearfar.operators.schema import Description, Operand, Spec, described
 
@@ -83,6 +83,7 @@ class _Normalized(torch.autograd.Function):
         return _fused(x, kernel, plan, eps).detach()  # a view made here could not be written to
 
     @staticmethod
+    @never_compiled
     def backward(context: Any, grad: Tensor) -> tuple[Array, None, None, None]:
         (x,), (kernel, plan, eps, engine) = context.saved_tensors, context.call
         is_recording = torch.is_grad_enabled()
