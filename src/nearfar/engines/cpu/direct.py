@@ -1,5 +1,7 @@
 """A metric's direct formula on packed rows, which all pairs and the search share."""
 
+import math
+
 from nearfar.engines import bounds
 from nearfar.engines.cpu.flow import Variable
 from nearfar.engines.cpu.folds import Pass, State, load_all
@@ -18,7 +20,7 @@ class Direct:
         self.reading = self.pass_of("sqeuclidean") if self.is_angle else self.state.first_pass
         # Only a total of differences can be zero both for equal rows and by underflow.
         self.suspects_zeros = formulas.metric.scale_count == 1 and not formulas.value_is_scale
-        self._zero_is_exact = Variable(formulas.zero != 0.0)
+        self._exact_zero = Variable(formulas.zero.like(math.nan))  # 0 once that is known to be exact
 
     def pass_of(self, name: str) -> Pass:
         """The terms of another metric, into the first total."""
@@ -30,7 +32,7 @@ class Direct:
         formulas = self.formulas
         gap = LaneOps.minimum(in_x, in_y) * bounds.UNIT_ROUNDOFF[formulas.working_type]
         (term,) = formulas.terms(gap, formulas.zero, formulas.unit_scales)
-        self._zero_is_exact.value = (term > 0.0) & (formulas.params.shift == 0.0)
+        self._exact_zero.value = where((term > 0.0) & (formulas.params.shift == 0.0), formulas.zero, math.nan)
 
     def cosines(self, dot: Register) -> Register:
         plain, one = self.formulas.with_default_params(), dot.like(1.0)
@@ -48,4 +50,4 @@ class Direct:
         value = formulas.finish(totals, formulas.unit_scales)
         if formulas.metric.scaling is None:
             return value, none
-        return value, formulas.suspect(totals) & ~(self._zero_is_exact.value & (totals[0] == 0.0))
+        return value, formulas.suspect(totals) & (totals[0] != self._exact_zero.value)

@@ -1,12 +1,14 @@
 """Variables, loops and branches of a kernel. A `for` over one of these loops emits its body once."""
 
+import operator
 from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
 
-from nearfar.engines.cpu.registers import Operand, Register, builder, first_lanes, least, unify
+from nearfar.engines.cpu.registers import Operand, Register, builder, first_lanes, least, unify, where
 
 
 class Variable:
@@ -93,3 +95,17 @@ def set_bits(integer: Register) -> Iterator[Register]:
     for _ in repeat_while(lambda: left.value != 0):
         yield left.value.apply_counting("cttz")
         left.value &= left.value - 1
+
+
+def true_lanes_of(masks: list[Register]) -> Iterator[tuple[Register, Register]]:
+    """The number of the mask and of the lane wherever one holds. Few loops mean few branches that go astray."""
+    lanes = masks[0].lanes or 1
+    groups = [_joined_bits(masks[first : first + 64 // lanes]) for first in range(0, len(masks), 64 // lanes)]
+    for group in loop(0, len(groups)):
+        bits = reduce(lambda chosen, other: where(group == other[0], other[1], chosen), enumerate(groups), groups[0])
+        for bit in set_bits(bits):
+            yield group * (64 // lanes) + bit // lanes, bit % lanes
+
+
+def _joined_bits(masks: list[Register]) -> Register:
+    return reduce(operator.or_, (mask.lane_bits() << i * (mask.lanes or 1) for i, mask in enumerate(masks)))

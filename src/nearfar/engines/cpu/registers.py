@@ -175,7 +175,9 @@ def unify(*operands: Operand) -> list[Register]:
 
 def where(condition: Register, chosen: Operand, otherwise: Operand) -> Register:
     first, second = (branch.spread(condition.lanes) for branch in unify(chosen, otherwise))
-    return Register(builder().select(condition.value, first.value, second.value))
+    choice = builder().select(condition.value, first.value, second.value)
+    choice.set_metadata("unpredictable", builder().module.add_metadata([]))  # or LLVM makes it a branch in loops
+    return Register(choice)
 
 
 def least(first: Operand, second: Operand) -> Register:

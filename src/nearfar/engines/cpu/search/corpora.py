@@ -39,7 +39,7 @@ def quantised(search: Search, corpus: Array, sizes: Sizes, lengths: Array) -> Pr
     row_pitch = rounded(sizes.d, max(host.lane_count(search.working_type), 4))
     centre_pitch = rounded(sizes.d * item, host.CACHE_LINE)
     # The screens read a vector, or a strip, past the last row.
-    factor_pitch = rounded((rows + STRIP_ROWS) * item + host.VECTOR_BYTES, host.CACHE_LINE)
+    factor_pitch = rounded((rows + 2 * STRIP_ROWS) * item + host.VECTOR_BYTES, host.CACHE_LINE)
     *offsets, size = scratch_offsets(
         sizes.batches * centre_pitch,
         len(Factors._fields) * factor_pitch,

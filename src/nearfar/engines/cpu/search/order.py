@@ -1,4 +1,4 @@
-"""The order of neighbours: integer keys for values, and a heap of (key, row) with the last one on top."""
+"""The order of neighbours: integer keys for values, and slots that keep (key, row) entries in that order."""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from nearfar.engines.cpu.flow import Variable, loop, repeat_while, when
 from nearfar.engines.cpu.kernel import Call, wait_for
 from nearfar.engines.cpu.memory import Pointer
-from nearfar.engines.cpu.registers import FLOATS, INDEX, Operand, Register, least, where
+from nearfar.engines.cpu.registers import FLOATS, INDEX, Operand, Register, least, shuffle, where
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,10 @@ class Entry(NamedTuple):
     row: Register  # as wide as the key, or as an index
 
     def is_before(self, other: "Entry") -> Register:
-        before: Register = (self.key < other.key) | ((self.key == other.key) & (self.row < other.row))
+        if self.key.lanes or other.key.lanes or self.row.element != self.key.element or self.key.element == INDEX:
+            before: Register = (self.key < other.key) | ((self.key == other.key) & (self.row < other.row))
+        else:  # one comparison shortens a heap's chain of dependent steps
+            before = (widened(self.key) << 32) + widened(self.row) < (widened(other.key) << 32) + widened(other.row)
         return before
 
     def unless(self, condition: Register, other: "Entry") -> "Entry":
@@ -59,16 +62,29 @@ def widened(integer: Register) -> Register:
 
 
 @dataclass(frozen=True)
-class Heap:
+class Slots:
+    """Entries in memory: either sorted, or a heap with the last one on top."""
+
     keys: Pointer
     indices: Pointer
-    pitch: Operand = 1  # items from one slot to the next
 
     def __getitem__(self, slot: Operand) -> Entry:
-        return Entry(self.keys[slot * self.pitch], self.indices[slot * self.pitch])
+        return Entry(self.keys[slot], self.indices[slot])
 
     def __setitem__(self, slot: Operand, entry: Entry) -> None:
-        self.keys[slot * self.pitch], self.indices[slot * self.pitch] = entry
+        self.keys[slot], self.indices[slot] = entry
+
+    def insert(self, entry: Entry, size: Operand) -> None:
+        """Into sorted slots. Those after it move up in registers: a load across two fresh stores would stall."""
+        lanes = self.keys.lanes
+        carried = [Variable(part.spread(lanes)) for part in entry]
+        for slot in loop(0, size, lanes):
+            places = self.keys + slot, self.indices + slot
+            here = Entry(*(place.load() for place in places))
+            moves = entry.is_before(here)
+            for place, old, later, below in zip(places, here, entry.unless(moves, here), carried, strict=True):
+                place.store(where(moves, shuffle(below.value, later, range(lanes - 1, 2 * lanes - 1)), old))
+                below.value = later
 
     def sink(self, entry: Entry, start: Operand, size: Operand) -> None:
         """Put `entry` in place of the one in slot `start`, and let it sink to where it belongs."""
@@ -111,7 +127,7 @@ def sort_rows(call: Call, working_type: str, is_similarity: bool) -> None:
         wait_for(call.counters, 1)
         for row in loop(task * rows.task_rows, least((task + 1) * rows.task_rows, rows.count)):
             start, size = offsets[row], offsets[row + 1] - offsets[row]
-            heap = Heap((values + start).holding(keys.type_name), indices + start)
+            heap = Slots((values + start).holding(keys.type_name), indices + start)
             for slot in loop(0, size):
                 heap.keys[slot] = where(heap.indices[slot] < 0, keys.missing, keys.of(values[start + slot]))
             for done in loop(0, size >> 1):

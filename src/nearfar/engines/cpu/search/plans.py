@@ -21,8 +21,8 @@ from nearfar.engines.search import Search
 _FEW_QUERIES = 5
 # Below these a tree, or bytes, cannot repay making them.
 _LEAST_TREE_ROWS, _LEAST_BYTE_LENGTH = 256, 16
-# A task's queries should stay in the L2 cache, and all threads' scratch within this.
-_QUERY_BYTES, _SCRATCH_BYTES = 256 << 10, 96 << 20
+# For a task's queries, which should stay in the L2 cache; for their neighbours; and for all threads' scratch.
+_QUERY_BYTES, _KEPT_BYTES, _SCRATCH_BYTES = 256 << 10, 1 << 20, 96 << 20
 # Rows are numbered within a slice in 31 bits.
 _LONGEST_SLICE = 1 << 30
 # What a screen that fails at once may add to the cost of searching without it.
@@ -51,6 +51,10 @@ def _records(m: int, k: int) -> float:
     return k * (1 + math.log(max(m / k, 1)))
 
 
+def _keeping_cycles(m: int, k: int) -> float:
+    return _records(m, k) * min(30 + k, 200) * (k > 1)
+
+
 def _candidate_cycles(search: Search, m: int, d: int, k: int) -> float:
     """For one query on ordinary data, where a byte's rounding lets through more rows as d grows."""
     pair = PAIR_CYCLES + d / host.lane_count(search.working_type) * VECTOR_CYCLES
@@ -64,20 +68,25 @@ def choose(search: Search, n: int, m: int, d: int, k: int, is_prepared: bool) ->
     vectors, term = d / lanes, 0.7 if search.metric.product else cycles_per_vector(search.metric)
     if n <= _FEW_QUERIES:
         each, worked_out = vectors * max(term, 4) + 4, PAIR_CYCLES + vectors * VECTOR_CYCLES
-        plain = Method(scan.scan_few, None, m * each, worked_out - each)
+        plain = Method(scan.scan_few, None, m * each + _keeping_cycles(m, k), worked_out - each)
     else:
         each = (vectors * term + 1) * rounded(n, panel_rows(search.working_type)) / n + 4 * vectors / min(
             n, MOST_QUERIES
         )
-        plain = Method(scan.scan_many, None, m * each)
+        plain = Method(scan.scan_many, None, m * each + _keeping_cycles(m, k))
     if prepare is corpora.boxed:
-        visited = min(m, (k + 8) * 2 ** (d * 0.8 + 1))
-        screened = Method(tree.walk_tree, prepare, 300 + visited * (d * term + 30) / lanes)
+        visited = min(m, (k + 8) * 2 ** (d * 0.8))
+        screened = Method(tree.walk_tree, prepare, 400 + visited * (d * term + 30) / lanes + _keeping_cycles(4 * k, k))
         making = m * corpora.building_cycles(m)
     elif prepare is corpora.quantised:
         is_few = n <= _FEW_QUERIES
         screen = d / host.VECTOR_BYTES * (4 if is_few else 0.6 * rounded(n, BYTE_PANEL) / n) + (6 if is_few else 0.4)
-        cycles = m * screen + _candidate_cycles(search, m, d, k) + corpora.quantising_cycles(search, d)
+        cycles = (
+            m * screen
+            + _keeping_cycles(m, k)
+            + _candidate_cycles(search, m, d, k)
+            + corpora.quantising_cycles(search, d)
+        )
         screened = Method(
             scan.scan_few_bytes if is_few else scan.scan_many_bytes, prepare, cycles, each + plain.saving - screen
         )
@@ -99,7 +108,9 @@ def _task_queries(search: Search, method: Method, sizes: Sizes, k: int, team_siz
     if method.kernel in (scan.scan_few, scan.scan_few_bytes):
         return int(sizes.n)
     unit = BYTE_PANEL if method.prepare else panel_rows(search.working_type)
-    most = min(MOST_QUERIES, _QUERY_BYTES // max(sizes.d * (1 if method.prepare else item) + 2 * k * item, 1))
+    most = min(
+        MOST_QUERIES, _QUERY_BYTES // max(sizes.d * (1 if method.prepare else item), 1), _KEPT_BYTES // (2 * k * item)
+    )
     # As many blocks as suit the team, unless that leaves them so thin that the corpus is better sliced.
     blocks = rounded(sizes.batches * ceiling(sizes.n, max(most // unit, 2) * unit), team_size) // sizes.batches
     return min(max(even_share(sizes.n, ceiling(sizes.n, blocks) + unit - 1, unit), 2 * unit), int(sizes.n))
@@ -121,6 +132,7 @@ def plan(search: Search, method: Method, sizes: Sizes, result_k: int, team_size:
 
     has_screen = search.screens and not is_tree and method.kernel is not scan.scan_many
     waiting = min(max(slice_rows // 32, 16), 256 + 16 * k, 4096) if has_screen else 0
+    kept_pitch = 0 if k == 1 else rounded(k, lanes)
     credit = _candidate_cycles(search, slice_rows, d, k) + _WASTED_SHARE * slice_rows * method.saving
     work = Work(
         k,
@@ -131,7 +143,7 @@ def plan(search: Search, method: Method, sizes: Sizes, result_k: int, team_size:
         blocks,
         slice_rows,
         slices,
-        task_queries,
+        kept_pitch,
         waiting,
         0,
         0,
@@ -142,7 +154,8 @@ def plan(search: Search, method: Method, sizes: Sizes, result_k: int, team_size:
     overrun, in_bytes = lanes * panel_rows(search.working_type) * item, method.prepare is corpora.quantised
     scratch = Scratch(
         *scratch_offsets(
-            *[(k * task_queries + lanes) * item] * 2,
+            *[(padded + lanes) * item] * 2,
+            *[(kept_pitch * task_queries + 1) * item] * 2,
             8 * (task_queries * (waiting + (STREAMED_ROWS if is_few else STRIP_ROWS)) + 4 * lanes),
             padded * item,
             task_queries * 8,

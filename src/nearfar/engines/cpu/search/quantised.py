@@ -47,10 +47,14 @@ class Factors(NamedTuple):
     half_square: Operand  # |x|^2 / 2, less slack; 0 for a dot product
 
 
-def score_bounds(products: Register, query: Factors, row: Factors) -> tuple[Register, Register]:
-    """The bound of each score, and its estimate."""
-    estimate = products.cast("sitofp", row.scale.element) * query.scale * row.scale + -row.half_square
-    return estimate + query.norm * row.residual + query.residual * row.norm, estimate
+def estimate(products: Register, query: Factors, row: Factors) -> Register:
+    score: Register = products.cast("sitofp", row.scale.element) * row.scale * query.scale + -row.half_square
+    return score
+
+
+def score_bound(estimated: Register, query: Factors, row: Factors) -> Register:
+    bound: Register = estimated + query.norm * row.residual + query.residual * row.norm
+    return bound
 
 
 def least_score(formulas: Formulas, cost: Register, half_square: Register) -> Register:

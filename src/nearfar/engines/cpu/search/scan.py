@@ -9,11 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 from nearfar.engines.cpu.direct import Direct
-from nearfar.engines.cpu.flow import Variable, either, loop, repeat_while, true_lanes, when
+from nearfar.engines.cpu.flow import Variable, either, loop, repeat_while, true_lanes_of, when
 from nearfar.engines.cpu.folds import Range
 from nearfar.engines.cpu.kernel import Call
-from nearfar.engines.cpu.memory import lanes_of
-from nearfar.engines.cpu.registers import Register, lane_numbers, least, most, where, word
+from nearfar.engines.cpu.memory import on_stack
+from nearfar.engines.cpu.registers import Register, lane_numbers, least, most, where
 from nearfar.engines.cpu.search.candidates import Candidates
 from nearfar.engines.cpu.search.order import Entry
 from nearfar.engines.cpu.search.quantised import Parts
@@ -62,26 +62,39 @@ class _DirectTiles:
         self._pack(rows)
         tiles = Tiles(self.strip.data, bottom - top, self.panels.data, (0, task.count), pitch, d)
         self.direct.state.read(self.direct.reading, tiles, (0, STRIP_ROWS * pitch), (0, d))
-        for row in loop(top, bottom):
-            own, index = word(least(most(row - task.own_row_of_first, -1), task.count)), selection.narrow(row)
-            for first in loop(0, task.count, lanes):
+        keys, suspect_key = on_stack(selection.keys.type_name, STRIP_ROWS, lanes), ~selection.keys.missing
+        for first in loop(0, task.count, lanes):
+            bar = Entry((selection.bars.keys + first).load(), (selection.bars.indices + first).load())
+            best, best_row = Variable(bar.key), Variable(bar.row)
+            own = selection.narrow(lane_numbers(lanes)) + selection.narrow(
+                least(most(task.own_row_of_first + first, -lanes), task.rows)
+            )
+            for row in loop(top, bottom):
                 squares = self.strip.squares[row - top], (self.panels.squares + first).load()
                 values, suspect = self.direct.finish((row - top) * pitch + first, *squares)
-                queries = lane_numbers(lanes) + word(first)
-                is_real, keys = (queries < word(task.count)) & (queries != own), selection.keys.of(values)
-                bar_keys, bar_rows = selection.bar_keys + first, selection.bar_rows + first
+                key = where(suspect, suspect_key, selection.keys.of(values))
+                key = where(own == selection.narrow(row), selection.keys.missing, key)
+                (keys + (row - top) * lanes).store(key)
                 # Rows come in order, so one that ties with the bar comes after it.
-                is_better = (keys < bar_keys.load()) & is_real & ~suspect
-                with either(selection.keeps_one) as (at_once, one_by_one):
-                    with at_once:
-                        bar_keys.store(where(is_better, keys, bar_keys.load()))
-                        bar_rows.store(where(is_better, index, bar_rows.load()))
-                    with one_by_one, when(is_better.any(), likely=False):
-                        each = lanes_of(keys, selection.keys.type_name)
-                        for lane in true_lanes(is_better):
-                            selection.offer(first + lane, Entry(each[lane], index))
-                for lane in true_lanes(suspect & is_real):
-                    candidates.make_ready(first + lane, row)
+                best_row.value, best.value = (
+                    where(key < best.value, selection.narrow(row), best_row.value),
+                    least(key, best.value),
+                )
+            is_settled = selection.keeps_one & ~((best.value == suspect_key) & (best.value < bar.key)).any()
+            with either(is_settled) as (at_once, one_by_one):
+                with at_once:
+                    (selection.bars.keys + first).store(best.value)
+                    (selection.bars.indices + first).store(best_row.value)
+                with one_by_one, when((best.value < bar.key).any(), likely=False):
+                    for row, lane in true_lanes_of(
+                        [(keys + row * lanes).load() < bar.key for row in range(STRIP_ROWS)]
+                    ):
+                        key = keys[row * lanes + lane]
+                        with when(top + row < bottom), either(key == suspect_key) as (suspected, trusted):
+                            with suspected:
+                                candidates.make_ready(first + lane, top + row)
+                            with trusted:
+                                selection.offer(first + lane, Entry(key, selection.narrow(top + row)))
 
 
 def _scan(context: Context, step: int, screen_kind: Any, plain_kind: Any) -> None:

@@ -8,21 +8,21 @@ from typing import Protocol
 
 from nearfar.engines import bounds
 from nearfar.engines.cpu import host
-from nearfar.engines.cpu.flow import Variable, blocks, either, loop, set_bits, true_lanes, when
+from nearfar.engines.cpu.flow import Variable, blocks, either, loop, true_lanes, true_lanes_of, when
 from nearfar.engines.cpu.folds import Range, State, load_all
-from nearfar.engines.cpu.formulas import Formulas, LaneOps
+from nearfar.engines.cpu.formulas import MERGES, Formulas, LaneOps
 from nearfar.engines.cpu.matrices import Rows, one_against_many
 from nearfar.engines.cpu.memory import Pointer, lanes_of, on_stack
 from nearfar.engines.cpu.registers import Operand, Register, first_lanes, where
 from nearfar.engines.cpu.search import byte_products
 from nearfar.engines.cpu.search.byte_products import WORDS, add_products, no_sums, widened_sums
 from nearfar.engines.cpu.search.candidates import Candidates
-from nearfar.engines.cpu.search.quantised import QUERY, Factors, Quantiser, least_score, score_bounds
+from nearfar.engines.cpu.search.quantised import QUERY, Factors, Quantiser, estimate, least_score, score_bound
 from nearfar.engines.cpu.search.tasks import Context, Task
-from nearfar.engines.cpu.shuffles import fold_each
+from nearfar.engines.cpu.shuffles import fold_each, fold_lanes
 from nearfar.engines.cpu.tiles import PANEL_VECTORS, STRIP_ROWS
 from nearfar.metrics.angles import COSINE_SIMILARITY
-from nearfar.metrics.definition import Product
+from nearfar.metrics.definition import Fold, Product
 
 # Corpus rows that a few queries meet in turn, while they are cached.
 STREAMED_ROWS = 64
@@ -161,9 +161,9 @@ class ByteRows(_Bytes):
                     (unfolded + (row - first) * WORDS).store(self._row_products(self.queries[query], self.rows[row]))
                 products.store(fold_each([(unfolded + i * WORDS).load() for i in range(WORDS)], operator.add))
                 for row in loop(first, last, lanes):
-                    scores = score_bounds(
-                        (products + (row - first)).load(lanes=lanes), factors, Factors(*load_all(self.row_factors, row))
-                    )
+                    of_rows = Factors(*load_all(self.row_factors, row))
+                    guess = estimate((products + (row - first)).load(lanes=lanes), factors, of_rows)
+                    scores = score_bound(guess, factors, of_rows), guess
                     _list_rows(candidates, query, row, first_lanes(last - row, lanes), *scores)
 
 
@@ -194,6 +194,9 @@ class ByteTiles(_Bytes):
     def _step(self, word: Operand) -> Operand:
         return word + word // CHUNK_WORDS + 1
 
+    def _strip_factors(self, top: Register) -> list[Factors]:
+        return [Factors(*(place[top + row] for place in self.row_factors)) for row in range(STRIP_ROWS)]
+
     def _multiply(self, top: Register, query: Register, products: Pointer) -> None:
         """The strip may run past the last row, for which the buffer has room."""
         strip = [self.rows[top + row].holding("int32") for row in range(STRIP_ROWS)]
@@ -221,33 +224,25 @@ class ByteTiles(_Bytes):
         lanes, products = formulas.lanes, on_stack("int32", STRIP_ROWS, MOST_QUERIES)
         for query in loop(0, count, BYTE_PANEL):
             self._multiply(top, query, products)
+        # Past the last row these hold anything, which can only make the first test pass more.
+        rows_factors = self._strip_factors(top)
+        strip = ((place + top).load(lanes=1 << (STRIP_ROWS - 1).bit_length()) for place in self.row_factors)
+        # That test is cheaper, as it gives every row the largest errors in the strip.
+        worst = Factors(*(fold_lanes(LaneOps.abs(part), MERGES[Fold.LARGEST]).first() for part in strip))
         for query in loop(0, count, lanes):
             factors, threshold = Factors(*load_all(self.factors, query)), (candidates.thresholds + query).load()
-
-            def scores(row: Operand, query: Register = query, factors: Factors = factors) -> tuple[Register, Register]:
-                found = (products + (row * MOST_QUERIES + query)).load(lanes=lanes)
-                return score_bounds(found, factors, Factors(*(place[top + row] for place in self.row_factors)))
-
-            # One bit for each pair, so that there is one branch, and then a loop over just those that pass.
-            passing = [
-                (~(scores(row)[0] < threshold)).lane_bits() << (row % (64 // lanes) * lanes)
-                for row in range(STRIP_ROWS)
-            ]
-            groups = [
-                reduce(operator.or_, passing[row : row + 64 // lanes]) for row in range(0, STRIP_ROWS, 64 // lanes)
-            ]
-            with when(reduce(operator.or_, groups) != 0, likely=False):
-                listed = on_stack("int64", len(groups))
-                for place, group in enumerate(groups):
-                    listed[place] = group
-                for number in loop(0, len(groups)):
-                    for bit in set_bits(listed[number]):
-                        row, one = number * (64 // lanes) + bit // lanes, query + bit % lanes
-                        with when((top + row < bottom) & (one < count)):
-                            own, of_row = (
-                                Factors(*(place[i] for place in side))
-                                for side, i in ((self.factors, one), (self.row_factors, top + row))
-                            )
-                            candidates.add(
-                                one, top + row, *score_bounds(products[row * MOST_QUERIES + one], own, of_row)
-                            )
+            found = [(products + (row * MOST_QUERIES + query)).load(lanes=lanes) for row in range(STRIP_ROWS)]
+            estimates = [estimate(*pair) for pair in zip(found, itertools.repeat(factors), rows_factors)]
+            best = reduce(lambda first, second: where(first > second, first, second), reversed(estimates))
+            is_real = first_lanes(count - query, lanes)
+            with when((~(score_bound(best, factors, worst) < threshold) & is_real).any(), likely=False):
+                scores = on_stack(formulas.working_type, 2, STRIP_ROWS, lanes)
+                highest = [
+                    score_bound(*pair) for pair in zip(estimates, itertools.repeat(factors), self._strip_factors(top))
+                ]
+                for place, score in enumerate(highest + estimates):
+                    (scores + place * lanes).store(score)
+                for row, lane in true_lanes_of([~(bound < threshold) & is_real for bound in highest]):
+                    with when(top + row < bottom):
+                        at = row * lanes + lane
+                        candidates.add(query + lane, top + row, scores[at], scores[at + STRIP_ROWS * lanes])

@@ -1,13 +1,13 @@
 """What becomes of the exact values that a search finds: the k best are kept, or all within the radius.
 
 Either way each query has a *bar*, an entry that a row must come before. The bars of a task's queries
-lie side by side, as the tops of their heaps, so that a vector of queries can be checked at once.
+lie side by side, so that a vector of queries can be checked at once.
 """
 
-from nearfar.engines.cpu.flow import Variable, loop, true_lanes, when
+from nearfar.engines.cpu.flow import Variable, either, loop, true_lanes, when
 from nearfar.engines.cpu.memory import lanes_of, on_stack
 from nearfar.engines.cpu.registers import Operand, Register, constant, least, where
-from nearfar.engines.cpu.search.order import Entry, Heap, Keys, widened
+from nearfar.engines.cpu.search.order import Entry, Keys, Slots, widened
 from nearfar.engines.cpu.search.tasks import Context, Task
 from nearfar.engines.cpu.shuffles import fold_lanes
 
@@ -15,36 +15,57 @@ from nearfar.engines.cpu.shuffles import fold_lanes
 _GATHERED = 256
 
 
+# Up to this k, shifting sorted entries with vectors beats a heap, whose branches cannot be predicted.
+_MOST_SORTED = 128
+
+
 class Nearest:
-    """Result arrays: values and indices, (batch, query, slice, k)."""
+    """Result arrays: values and indices, (batch, query, slice, k). With k = 1 the bar is all that is kept."""
 
     def __init__(self, context: Context, task: Task) -> None:
         self.context, self.task, self.k = context, task, context.work.k
         self.keys = Keys(context.variant.working_type, context.variant.metric.is_similarity)
-        self.bar_keys = context.scratch("heap_keys", self.keys.type_name)
-        self.bar_rows = context.scratch("heap_indices", self.keys.type_name)
-        self._word = self.bar_keys[0].element
+        self.bars = Slots(
+            context.scratch("bar_keys", self.keys.type_name), context.scratch("bar_rows", self.keys.type_name)
+        )
+        self._word = self.bars[0].key.element
         self.keeps_one: Register = self.k == 1
-        self._reset(constant(self.keys.missing, self._word))
+        missing = constant(self.keys.missing, self._word)
+        self._set_bars(missing)
+        for query in loop(0, where(self.keeps_one, 0, task.count)):
+            self._fill(self._kept(query), self.k, missing)
 
-    def _reset(self, key: Register) -> None:
+    def _fill(self, slots: Slots, count: Operand, key: Register) -> None:
         lanes = self.context.formulas.lanes
-        for place in loop(0, self.k * self.context.work.heap_pitch, lanes):
-            (self.bar_keys + place).store(key.spread(lanes))
-            (self.bar_rows + place).store(key.like(self.keys.missing).spread(lanes))
+        for place in loop(0, count, lanes):
+            (slots.keys + place).store(key.spread(lanes))
+            (slots.indices + place).store(key.like(self.keys.missing).spread(lanes))
+
+    def _set_bars(self, key: Register) -> None:
+        """Nothing passes those of the spare lanes after the last query."""
+        self._fill(self.bars, self.task.count, key)
+        (self.bars.keys + self.task.count).store(key.like(~self.keys.missing).spread(self.context.formulas.lanes))
 
     def narrow(self, index: Register) -> Register:
         """An index, or a vector of them, as wide as a key."""
         return index.cast("sext" if index.element.width < self._word.width else "trunc", self._word)
 
-    def _heap(self, query: Operand) -> Heap:
-        return Heap(self.bar_keys + query, self.bar_rows + query, self.context.work.heap_pitch)
+    def _kept(self, query: Operand) -> Slots:
+        start = query * self.context.work.kept_pitch
+        return Slots(*(self.context.scratch(part, self.keys.type_name) + start for part in ("kept_keys", "kept_rows")))
 
     def bar(self, query: Operand) -> Entry:
-        return self._heap(query)[0]
+        return self.bars[query]
 
     def _take(self, query: Register, entry: Entry) -> None:
-        self._heap(query).sink(entry, 0, self.k)
+        kept, self.bars[query] = self._kept(query), entry
+        with when(~self.keeps_one), either(self.k <= _MOST_SORTED) as (in_order, in_heap):
+            with in_order:
+                kept.insert(entry, self.k)
+                self.bars[query] = kept[self.k - 1]
+            with in_heap:
+                kept.sink(entry, 0, self.k)
+                self.bars[query] = kept[0]
 
     def offer(self, query: Register, entry: Entry) -> None:
         with when(entry.is_before(self.bar(query))):
@@ -68,14 +89,14 @@ class Nearest:
         context, task, work = self.context, self.task, self.context.work
         values, indices = context.call.arrays[3].holding(context.variant.working_type), context.call.arrays[4]
         for query in loop(0, task.slots):
-            heap = self._heap(query)
+            kept, is_real = self._kept(query), query < task.count
             start = (
                 (task.batch * context.sizes.n + task.first_query + query) * work.slices + task.slice
             ) * work.result_k
-            heap.sort(self.k)
+            kept.sort(where(is_real & (self.k > _MOST_SORTED), self.k, 0))
             for slot in loop(0, work.result_k):
-                entry = heap[least(slot, self.k - 1)]
-                key = where((slot < self.k) & (query < task.count), entry.key, self.keys.missing)
+                entry = kept[least(slot, self.k - 1)].unless(self.keeps_one, self.bars[query])
+                key = where((slot < self.k) & is_real, entry.key, self.keys.missing)
                 values[start + slot] = self.keys.value(key)
                 indices[start + slot] = where(key == self.keys.missing, -1, widened(entry.row) + task.first_row)
 
@@ -87,13 +108,13 @@ class Within(Nearest):
         super().__init__(context, task)
         self.keeps_one = self.k == 0
         # An entry is before this bar exactly if its key is less, and the next key is beyond the radius.
-        self._reset(self.keys.of(context.call.guard(context.variant.working_type)) + 1)
+        self._set_bars(self.keys.of(context.call.guard(context.variant.working_type)) + 1)
         self._values = on_stack(context.variant.working_type, _GATHERED)
         self._rows, self._queries = on_stack("int64", _GATHERED), on_stack("int64", _GATHERED)
         self._count = Variable(0)
 
     def bar(self, query: Operand) -> Entry:
-        key = self.bar_keys[query]
+        key = self.bars.keys[query]
         return Entry(key, key.like(0))
 
     def _take(self, query: Register, entry: Entry) -> None:

@@ -33,7 +33,7 @@ class Work(NamedTuple):
     query_blocks: Operand
     slice_rows: Operand
     slices: Operand
-    heap_pitch: Operand
+    kept_pitch: Operand
     waiting_capacity: Operand
     match_capacity: Operand
     max_matches: Operand
@@ -45,8 +45,10 @@ class Work(NamedTuple):
 class Scratch(NamedTuple):
     """Byte offsets into a thread's scratch."""
 
-    heap_keys: Operand
-    heap_indices: Operand
+    bar_keys: Operand
+    bar_rows: Operand
+    kept_keys: Operand
+    kept_rows: Operand
     ready: Operand
     thresholds: Operand
     waiting_counts: Operand

@@ -19,7 +19,7 @@ from nearfar.engines.cpu.matrices import Rows, Sizes
 from nearfar.engines.cpu.memory import Pointer, lanes_of, on_stack
 from nearfar.engines.cpu.registers import FLOATS, INDEX, Operand, Register, constant, least, most, where, word
 from nearfar.engines.cpu.search.candidates import Candidates
-from nearfar.engines.cpu.search.order import Entry, Heap, Keys, widened
+from nearfar.engines.cpu.search.order import Entry, Slots, Keys, widened
 from nearfar.engines.cpu.search.selection import selection_for
 from nearfar.engines.cpu.search.tasks import Context
 from nearfar.engines.cpu.shuffles import fold_lanes
@@ -155,7 +155,7 @@ class _Walk:
         self.own = self.selection.narrow(most(task.own_row_of_first + query, -1))
         capacity, keys = _MOST_LEVELS * formulas.lanes, self.selection.keys.type_name
         self.stack, self.children = (
-            Heap(on_stack(keys, capacity), on_stack(keys, capacity)),
+            Slots(on_stack(keys, capacity), on_stack(keys, capacity)),
             on_stack("int64", capacity),
         )
         self.depth = Variable(0)
@@ -193,7 +193,7 @@ class _Walk:
         with when(wanted.any()):
             is_nearest = wanted & (entries.key == fold_lanes(where(wanted, entries.key, selection.keys.missing), least))
             nearest, first = is_nearest.lane_bits().apply_counting("cttz"), self.first_children[node]
-            each = Heap(*(lanes_of(part, selection.keys.type_name) for part in entries))
+            each = Slots(*(lanes_of(part, selection.keys.type_name) for part in entries))
             for lane in set_bits(wanted.lane_bits() & ~(constant(1) << nearest)):
                 self._push(each[lane], first + where(first < 0, -lane, lane))
             self._push(each[nearest], first + where(first < 0, -nearest, nearest))
