@@ -19,7 +19,7 @@ from nearfar.engines.cpu.matrices import Rows, Sizes
 from nearfar.engines.cpu.memory import Pointer, lanes_of, on_stack
 from nearfar.engines.cpu.registers import FLOATS, INDEX, Operand, Register, constant, least, most, where, word
 from nearfar.engines.cpu.search.candidates import Candidates
-from nearfar.engines.cpu.search.order import Entry, Slots, Keys, widened
+from nearfar.engines.cpu.search.order import Entry, Keys, Slots, widened
 from nearfar.engines.cpu.search.selection import selection_for
 from nearfar.engines.cpu.search.tasks import Context
 from nearfar.engines.cpu.shuffles import fold_lanes
