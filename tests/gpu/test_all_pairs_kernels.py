@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from nearfar.testing import OPERATORS
+from nearfar.engines.gpu import direct_backward, product, programs, tiles
+from nearfar.testing import OPERATORS, to_float64
 from nearfar.testing.data import clustered, far, tied
 from nearfar.testing.metrics import METRICS
 from nearfar.testing.records import normal, sample
@@ -43,7 +44,8 @@ def test_every_metric(gpu, name):
         ("p3", "float16", ((17, 9), (19, 9))),
         ("euclidean", "float32", ((3, 141), (13, 141))),
         ("cosine", "bfloat16", ((11, 40), (1, 40))),
-        ("euclidean", "float32", ((3, 2), (1100, 2))),
+        ("euclidean", "float32", ((3, 2), (600, 2))),
+        ("cityblock", "float32", ((1, 6), (1031, 6))),
     ],
     ids=str,
 )
@@ -72,7 +74,7 @@ def test_the_product_leaves_awkward_pairs_to_the_direct_kernels(gpu, launched, n
 @pytest.mark.parametrize(
     ("name", "dtype", "draw", "shapes"),
     [
-        ("euclidean", "float32", normal, ((131, 141), (150, 141))),
+        ("euclidean", "float32", normal, ((131, 41), (70, 41))),
         ("euclidean", "float32", far, ((2, 33, 24), (2, 600, 24))),
         ("euclidean", "float32", clustered, ((65, 17), (52, 17))),
         ("euclidean", "float16", normal, ((33, 24), (36, 24))),
@@ -94,11 +96,10 @@ def test_product_tiles_of_one_set(gpu, launched, operator, name, shape):
     (x,) = sample(shape).arrays()
     x[..., -1, :] = x[..., 0, :]
     out = gpu.check(operator, x, metric=name)
-    square = out if operator is CDIST else None
     assert launched >= PRODUCT_KERNELS
-    if square is not None:
-        assert np.array_equal(square, square.mT)
-        assert not square[..., 0, [0, -1]].any()
+    if operator is CDIST:
+        assert np.array_equal(out, out.mT)
+        assert not out[..., 0, [0, -1]].any()
 
 
 @pytest.mark.parametrize("name", ["euclidean", "cosine"])
@@ -108,3 +109,40 @@ def test_rows_that_are_not_finite_spoil_only_their_own_pairs(gpu, name):
     upstream = upstream_for((33, 35))
     upstream[4], upstream[:, 7] = 0, 0
     gpu.check(CDIST, x, y, upstream=upstream, metric=name)
+
+
+def test_the_tile_for_long_rows(gpu, monkeypatch):
+    monkeypatch.setattr(product, "LONGEST_SHORT_ROW", 0)
+    monkeypatch.setattr(product, "MOST_PLAIN_STEPS", 0)
+    gpu.check(CDIST, *sample((33, 150), (35, 150)).arrays())
+
+
+def test_a_long_gradient_is_summed_in_chunks(gpu, monkeypatch):
+    monkeypatch.setattr(direct_backward, "MOST_STEPS", 4)
+    gpu.check(CDIST, *sample((3, 5), (150, 5)).arrays(), p=1)
+
+
+@pytest.mark.parametrize("draw", [normal, clustered], ids=["product kept", "product skipped"])
+def test_a_sample_of_tiles_decides_for_the_others(gpu, monkeypatch, draw):
+    card = programs.card(0)._replace(processors=1, shared_bytes=101_376)
+    monkeypatch.setattr(programs, "card", lambda ordinal: card)
+    monkeypatch.setattr(product, "LEAST_SAMPLED_WORK", 1)
+    x, y = sample((5, 52, 17), (5, 64, 17), draw=draw).arrays("float32")
+    # This item is not in the sample and would pass the guard, so its bits show which kernel made it.
+    x[3], y[3] = sample((52, 17), (64, 17)).arrays("float32")
+    out = gpu.call(CDIST, gpu.array(x), gpu.array(y))
+    CDIST.expected([x, y], {}).values.check(to_float64(out), "float32")
+    alone = gpu.call(CDIST, gpu.array(x[3]), gpu.array(y[3]))
+    assert np.array_equal(to_float64(out[3]), to_float64(alone)) == (draw is normal)
+
+
+def test_without_room_for_copies_the_inputs_are_read_in_place(gpu, launched, monkeypatch):
+    monkeypatch.setattr(tiles, "_SPARE_BYTES", 0)
+    gpu.check(CDIST, *sample((32, 17), (33, 17)).arrays())
+    assert launched <= {"direct_pairs", "direct_slopes", "sum_partials"}
+
+
+def test_equal_rows_in_different_layouts_are_at_cosine_distance_zero(gpu):
+    (x,) = sample((33, 40)).arrays("float64")
+    out = gpu.call(CDIST, gpu.array(x, "float64"), gpu.array(np.asfortranarray(x), "float64"), metric="cosine")
+    assert not to_float64(out).diagonal().any()

@@ -86,6 +86,13 @@ def test_large_products_keep_the_contract(name, n, d):
             assert ((gradient[rows] - exact_gradient).norm(dim=1) <= 1e-4 * sizes).all()
 
 
+@pytest.mark.parametrize("rows", [160, 31, 3], ids=["product", "wide tile", "deep tile"])
+def test_long_sums_keep_terms_too_small_to_change_them(rows):
+    x = torch.full((rows, 2**17), 0.99 * 2.0**-15, device="cuda")
+    x[:, 0] = 1
+    torch.testing.assert_close(nf.cdist(x, x.clone(), "dot").double(), x.double() @ x.double().T, rtol=1e-5, atol=0)
+
+
 CALLS = {
     "product": lambda x, y: nf.cdist(x, y),
     "direct": lambda x, y: nf.cdist(x, y, p=1),

@@ -81,3 +81,10 @@ def test_a_long_sum_carries_its_roundings(gpu, monkeypatch):
     # Added one by one in float32, every term after the first would be lost.
     x = np.array([[2.0**24] + [0.99] * 400])
     assert gpu.call(NORM, gpu.array(x), p=1, axis=1).item() == pytest.approx(x.sum(), rel=1e-5)
+
+
+def test_a_gradient_follows_the_memory_order_of_its_input(gpu):
+    x, y = (array.transpose(0, 3, 1, 2) for array in sample((2, 5, 7, 19), (1, 5, 7, 19)).arrays())
+    gpu.check(PAIRED, x, y, axis=1)
+    inputs = gpu.array(x), gpu.array(y)
+    assert gpu.differentiate(PAIRED, inputs, {"axis": 1})[1][0].stride() == inputs[0].stride()

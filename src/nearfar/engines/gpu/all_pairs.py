@@ -21,7 +21,9 @@ LONGEST_DIRECT_ROW = 16
 # With fewer rows on one side, most of a product's tile would be padding.
 LEAST_PRODUCT_ROWS = 32
 # The direct kernel does this many terms in the time that the host takes over the product's launches.
-LEAST_PRODUCT_WORK = 2**28
+LEAST_PRODUCT_WORK = 2**29
+# A direct slope costs this many direct terms.
+SLOPE_COST = 8
 # Within these, the kernels end before the host has prepared its next call.
 MOST_TINY_LENGTH = 512
 MOST_TINY_WORK = 2**20
@@ -33,9 +35,9 @@ def _is_tiny(job: Job) -> bool:
     return max(longest, d) <= MOST_TINY_LENGTH and math.prod(job.out_shape) * max(d, 32) <= MOST_TINY_WORK
 
 
-def _suits_product(pairs: Pairs) -> bool:
+def _suits_product(pairs: Pairs, cost: int = 1) -> bool:
     _, n, m, d = pairs.sizes
-    is_large = d > LONGEST_DIRECT_ROW and min(n, m) >= LEAST_PRODUCT_ROWS and pairs.work >= LEAST_PRODUCT_WORK
+    is_large = d > LONGEST_DIRECT_ROW and min(n, m) >= LEAST_PRODUCT_ROWS and cost * pairs.work >= LEAST_PRODUCT_WORK
     return is_large and pairs.job.metric.product is not None
 
 
@@ -119,7 +121,7 @@ def backward_program(
     if pairs.items and pairs.sizes.d:
         side = Side(pairs, upstream, saved if job.residual_shape else None, (None, None))
         before = program.mark()
-        _launch_gradients(side, dx, dy, _suits_product(pairs))
+        _launch_gradients(side, dx, dy, _suits_product(pairs, SLOPE_COST))
         if not pairs.has_room():
             program.rewind(before)
             _launch_gradients(side, dx, dy, by_product=False)

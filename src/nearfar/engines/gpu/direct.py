@@ -2,7 +2,7 @@
 
 A *wide* tile gives each thread a small square of pairs in registers, so that a coordinate loaded
 once serves several. Its blocks are (threads, row groups, rows, column groups, columns). Triton
-lays threads along the first axis and keeps the others in registers, and nothing passes between
+keeps all axes but the threads' in registers, so nothing passes between
 threads. For large jobs the inputs are first transposed into panels, where one load brings a
 coordinate of four rows.
 
@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 
 import triton.language as tl
 
-from nearfar.engines.gpu.language import Block, Blocks, along, jit
+from nearfar.engines.gpu.language import Block, Blocks, along, jit, registers, threads
 from nearfar.engines.gpu.layouts import ceil_div, covering
 from nearfar.engines.gpu.programs import Buffer, item_bytes
 from nearfar.engines.gpu.sums import Rows, Walk, evaluate, joined, walk, working_params
@@ -25,14 +25,19 @@ PANEL = tl.constexpr(64)
 # Inputs are padded to whole tiles of the largest size.
 PADDED_ROWS = tl.constexpr(128)
 THREADS = 128
+# Threads across a tile: those that read one panel, or those that write whole sectors of the result.
+PANEL_THREADS = 16
+SECTOR_THREADS = 8
 # Pairs that a thread holds. A metric with scales needs registers to redo them, and float64 takes two each.
 PLAIN_SQUARE = (8, 8)
 SCALED_SQUARE = (8, 4)
 SMALL_SQUARE = (4, 4)
-UNROLL = 2
-AHEAD = False
-REGISTERS = None
+# Terms of a thread in one turn of the loop: enough to hide a load behind, and few enough for the instruction cache.
+UNROLLED_TERMS = 128
+# Rows up to this length are unrolled whole, at the cost of a binary for each length.
 LONGEST_UNROLLED = 4
+# Four programs fit a processor. What then spills belongs to the rare paths and to the outer sums.
+REGISTERS = 128
 # Up to this length rows are read in place, as a cache line holds several.
 SHORT_ROW = 8
 # Below this many terms, one more launch costs more than panels save.
@@ -40,6 +45,7 @@ LEAST_PANEL_WORK = 2**25
 # A warp needs this many coordinates to be busy along them, and this many rows on both sides to be busy across.
 LEAST_DEEP = 32
 LEAST_WIDE = 16
+# Of a deep tile, whose threads each hold four coordinates of every pair.
 DEEP_PAIRS = 16
 # Rows, columns and coordinates.
 TINY_TILE = (4, 8, 32)
@@ -59,7 +65,7 @@ class Tile:
 
 
 @jit
-def _rows(
+def tile_rows(
     matrix: Block, strides: Blocks, item: Block, row: Block, count: Block, sizes: Blocks, TILE: tl.constexpr
 ) -> Blocks:
     if TILE.reads_panels:
@@ -91,13 +97,13 @@ def direct_tile(
     else:
         ACROSS: tl.constexpr = TILE.columns // TILE.thread_columns
         DOWN: tl.constexpr = TILE.rows // TILE.thread_rows
-        thread = along(ACROSS * DOWN, 0, 5)
-        i = along(TILE.thread_rows // TILE.vector, 1, 5) * DOWN + thread // ACROSS
-        j = along(TILE.thread_columns // TILE.vector, 3, 5) * ACROSS + thread % ACROSS
-        i = top + i * TILE.vector + along(TILE.vector, 2, 5)
-        j = left + j * TILE.vector + along(TILE.vector, 4, 5)
-    x_rows = _rows(x, x_strides, item, i, sizes.n, sizes, TILE)
-    y_rows = _rows(y, y_strides, item, j, sizes.m, sizes, TILE)
+        thread = threads(ACROSS * DOWN, 5)
+        i = registers(TILE.thread_rows // TILE.vector, 0, 5) * DOWN + thread // ACROSS
+        j = registers(TILE.thread_columns // TILE.vector, 2, 5) * ACROSS + thread % ACROSS
+        i = top + i * TILE.vector + registers(TILE.vector, 1, 5)
+        j = left + j * TILE.vector + registers(TILE.vector, 3, 5)
+    x_rows = tile_rows(x, x_strides, item, i, sizes.n, sizes, TILE)
+    y_rows = tile_rows(y, y_strides, item, j, sizes.m, sizes, TILE)
     is_live = is_computed(i, j, sizes, FORM)
     value, totals, scales = evaluate(
         (x_rows, y_rows, (sizes.d,)), sizes.d, is_live, params, METRIC, TILE.walk, plane is not None
@@ -191,13 +197,17 @@ def wide_tile(pairs: Pairs, reads_panels: bool, keeps_state: bool = False) -> Ti
     if is_small or metric.is_costly or metric.is_angle or job.working_type == "float64":
         rows, columns = SMALL_SQUARE
     vector = 16 // item_bytes(job.working_type)
-    steps = walk(job, d, 1, 0, 1 if metric.is_costly else UNROLL)
+    steps = walk(job, d, 1, 0)
     if 0 < d <= LONGEST_UNROLLED and not metric.is_costly:
         steps = replace(steps, length=int(d), unroll=int(d))
     elif reads_panels:
-        steps = replace(steps, reads_ahead=AHEAD)
-    across = 16 if reads_panels else covering(ceil_div(m, columns), 8, least=2)
-    vector = vector if reads_panels or (m % 4 == 0 and not job.condensed) else 1
+        steps = replace(steps, unroll=1 if metric.is_costly else UNROLLED_TERMS // (rows * columns), reads_ahead=True)
+    across = PANEL_THREADS
+    if not reads_panels:
+        # A short side takes no more of the tile than it can fill.
+        rows, columns = covering(n, rows), covering(m, columns)
+        across = max(covering(ceil_div(m, columns), SECTOR_THREADS), THREADS // covering(ceil_div(n, rows), THREADS))
+        vector = vector if m % 4 == 0 and min(rows, columns) >= vector and not job.condensed else 1
     down = THREADS // across
     return Tile(down * rows, across * columns, steps, THREADS // 32, rows, columns, vector, reads_panels, REGISTERS)
 

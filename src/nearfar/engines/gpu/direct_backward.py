@@ -2,15 +2,16 @@
 
 A thread keeps a few own rows' coordinates and their gradient in registers, and passes over the
 other rows in a fixed order, so nothing needs an atomic. Blocks are (threads, rows, coordinate
-groups, coordinates), with threads on the first axis as in `direct`. Where own rows are too few
+groups, coordinates), laid out as in `direct`. Where own rows are too few
 to fill the card, the others are shared out among a tile's threads and then among programs.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import triton.language as tl
 
-from nearfar.engines.gpu.language import Block, Blocks, along, any_of, carry, jit
+from nearfar.engines.gpu.direct import REGISTERS, THREADS
+from nearfar.engines.gpu.language import Block, Blocks, along, any_of, carry, jit, registers, sum_of_teams, threads
 from nearfar.engines.gpu.layouts import ceil_div, covering
 from nearfar.engines.gpu.marks import WORD, lowest_bit, without_lowest_bit
 from nearfar.engines.gpu.programs import Buffer, item_bytes
@@ -20,20 +21,20 @@ from nearfar.engines.gpu.tiles import item_start, result_size
 from nearfar.engines.gpu.unit_rows import NUMBERS, to_unit
 from nearfar.metrics.definition import Params
 
-THREADS = 128
 # Rows and coordinates of a thread. A pair's weights are worked out by each thread that holds part
 # of it, so a metric whose weights are costly gives a thread more coordinates.
 PLAIN_SHARE = (4, 8)
 WEIGHTED_SHARE = (2, 16)
-MOST_DEPTH = 128
-UNROLL = 2
-AHEAD = True
-REGISTERS = None
 COSTLY_SHARE = (1, 16)
+# A tile's threads share its upstream gradients over this many coordinates.
+MOST_DEPTH = 128
+# Two steps in a turn let the rows that were loaded ahead change places without copies.
+UNROLL = 2
 # Threads that take adjacent other rows, so that together they read a whole sector of the upstream gradient.
 TEAM = 8
 # Warps for each processor that fill the card, twice over.
 WAVE = 32
+# With fewer steps, a thread would spend more on its own rows than on the others.
 LEAST_STEPS = 32
 # Terms between carries: within the 1,677 roundings that a float32 gradient may be off.
 MOST_STEPS = 1024
@@ -51,8 +52,6 @@ class Tile:
     team: int = 1  # threads along the other rows
     unroll: int = 1
     chunk: int = 0  # other rows between carries; 0 if there are too few to need one
-    ahead: bool = False
-    registers: int | None = None
 
     @property
     def rows(self) -> int:
@@ -120,14 +119,10 @@ def _add_span(
 ) -> Block:
     """Each step loads for the next, as the compiler would wait for the upstream gradient before anything else."""
     start, stop, member = span
-    if TILE.ahead:
-        ahead = _load_pairs(start + member, True, source, METRIC, FORM)
+    ahead = _load_pairs(start + member, True, source, METRIC, FORM)
     for first in tl.range(start, stop, TILE.team, loop_unroll_factor=TILE.unroll):
-        if TILE.ahead:
-            loaded = ahead
-            ahead = _load_pairs(first + TILE.team + member, True, source, METRIC, FORM)
-        else:
-            loaded = _load_pairs(first + member, True, source, METRIC, FORM)
+        loaded = ahead
+        ahead = _load_pairs(first + TILE.team + member, True, source, METRIC, FORM)
         total = _add_slopes(total, own, loaded, params, METRIC, FORM)
     return total
 
@@ -173,9 +168,8 @@ def direct_slopes(
             return
 
     LEADERS: tl.constexpr = TILE.down * TILE.deep
-    GROUPS: tl.constexpr = TILE.thread_depth // TILE.vector
     front = (tl.program_id(0) % depth_tiles).to(sizes.d.dtype) * TILE.depth
-    thread = along(LEADERS * TILE.team, 0, 4)
+    thread = threads(LEADERS * TILE.team, 4)
     i, k = _rows_and_coordinates(top, front, thread // TILE.team, TILE)
     x = item_start(x, x_strides, item, sizes) + i.to(tl.int64) * x_strides.row + k.to(tl.int64) * x_strides.column
     own = tl.load(x, (i < sizes.n) & (k < sizes.d), 0).to(METRIC.dtype)
@@ -211,8 +205,8 @@ def direct_slopes(
         else:
             total = _add_span(total, own, (start, stop, member), source, params, METRIC, TILE, FORM)
     if TILE.team > 1:
-        total = tl.sum(tl.reshape(total, (LEADERS, TILE.team, TILE.thread_rows, GROUPS, TILE.vector)), 1)
-        i, k = _rows_and_coordinates(top, front, along(LEADERS, 0, 4), TILE)
+        total = sum_of_teams(total, TILE.team)
+        i, k = _rows_and_coordinates(top, front, threads(LEADERS, 4), TILE)
     partials += ((split.to(tl.int64) * items + item) * sizes.n + i) * sizes.d + k
     if marks is not None:
         total += tl.load(partials, (i < sizes.n) & (k < sizes.d), 0.0)
@@ -221,9 +215,9 @@ def direct_slopes(
 
 @jit
 def _rows_and_coordinates(top: Block, front: Block, thread: Block, TILE: tl.constexpr) -> Blocks:
-    i = top + along(TILE.thread_rows, 1, 4) * TILE.down + thread // TILE.deep
-    group = along(TILE.thread_depth // TILE.vector, 2, 4) * TILE.deep + thread % TILE.deep
-    return i, front + group * TILE.vector + along(TILE.vector, 3, 4)
+    i = top + registers(TILE.thread_rows, 0, 4) * TILE.down + thread // TILE.deep
+    group = registers(TILE.thread_depth // TILE.vector, 1, 4) * TILE.deep + thread % TILE.deep
+    return i, front + group * TILE.vector + registers(TILE.vector, 2, 4)
 
 
 def _vector(side: Side) -> int:
@@ -241,30 +235,23 @@ def plan_direct(side: Side) -> tuple[Tile, int]:
     if pairs.program.is_tiny:
         return TINY_TILE, max(m, 1)
     metric = pairs.formula()
-    rows, depth = WEIGHTED_SHARE if metric.reads_state and not metric.is_angle else PLAIN_SHARE
-    rows, depth = COSTLY_SHARE if metric.is_costly else (rows, depth)
-    depth = covering(d, depth * 4 // item_bytes(pairs.job.working_type), least=4)
+    is_plain = metric.is_angle or not metric.reads_state
+    rows, full_depth = PLAIN_SHARE if is_plain else COSTLY_SHARE if metric.is_costly else WEIGHTED_SHARE
+    full_depth = full_depth * 4 // item_bytes(pairs.job.working_type)
+    depth = covering(d, full_depth, least=4)
+    rows *= 2 if depth < full_depth else 1
     deep = covering(ceil_div(d, depth), MOST_DEPTH // depth)
     wave = WAVE * 32 * pairs.program.card.processors
-    threads = pairs.items * ceil_div(n, rows) * ceil_div(d, depth)
-    is_small = threads * ceil_div(m, LEAST_STEPS) < wave
-    team = min(TEAM, THREADS // deep) if deep == 1 or is_small else 1
+    holders = pairs.items * ceil_div(n, rows) * ceil_div(d, depth)
+    is_small = holders * ceil_div(m, LEAST_STEPS) < wave
+    team = covering(m, min(TEAM, THREADS // deep)) if deep == 1 or is_small else 1
     rows = 1 if is_small else rows
-    splits = max(1, min(ceil_div(wave, threads * team), m // (team * LEAST_STEPS * (2 if is_small else 1))))
-    length = ceil_div(ceil_div(m, splits), team * UNROLL) * team * UNROLL
-    chunk = MOST_STEPS * team if length > MOST_STEPS * team else 0
-    return Tile(
-        rows,
-        depth,
-        _vector(side),
-        THREADS // deep // team,
-        deep,
-        team,
-        1 if metric.is_costly else UNROLL,
-        chunk,
-        AHEAD,
-        REGISTERS,
-    ), max(length, 1)
+    tile = Tile(rows, depth, _vector(side), THREADS // deep // team, deep, team, 1 if metric.is_costly else UNROLL)
+    # Rounded down, because a few programs beyond a whole wave would have the card to themselves.
+    splits = wave // (pairs.items * ceil_div(n, tile.rows) * ceil_div(d, tile.depth) * THREADS)
+    splits = max(1, min(splits, m // (team * LEAST_STEPS * (2 if is_small else 1))))
+    length = max(1, ceil_div(m, splits * team * UNROLL)) * team * UNROLL
+    return replace(tile, chunk=MOST_STEPS * team if length > MOST_STEPS * team else 0), length
 
 
 def marked_tile(side: Side) -> Tile:
@@ -286,5 +273,5 @@ def launch_slopes(side: Side, tile: Tile, length: int, partials: Buffer, marks: 
         *(pairs.x.strides, pairs.y.strides, grad_strides, pairs.items, length),
         *(pairs.sizes._replace(n=int(n), m=int(m)), pairs.job.params, pairs.formula(), tile, side.form),
         warps=tile.down * tile.deep * tile.team // 32,
-        registers=tile.registers,
+        registers=REGISTERS,
     )

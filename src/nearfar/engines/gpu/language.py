@@ -10,6 +10,8 @@ Block: TypeAlias = tl.tensor  # values, indices or pointers, of any rank
 Blocks: TypeAlias = tl.tuple
 
 TYPES = {"float32": tl.float32, "float64": tl.float64}
+# Among axes that are not contiguous, Triton 3.6 lays threads along the first, and 3.7 along the last.
+_THREADS_COME_FIRST = tl.constexpr(triton.__version__.startswith("3.6"))
 
 
 def jit(function: Callable[..., Any]) -> Any:
@@ -40,6 +42,28 @@ def along(length: tl.constexpr, axis: tl.constexpr, rank: tl.constexpr) -> Block
     for _ in tl.static_range(rank - 1 - axis):
         indices = tl.expand_dims(indices, -1)
     return indices
+
+
+@jit
+def threads(count: tl.constexpr, rank: tl.constexpr) -> Block:
+    """Each thread's number, on the axis that Triton gives to threads. The other axes then stay in registers."""
+    return along(count, 0 if _THREADS_COME_FIRST else rank - 1, rank)
+
+
+@jit
+def registers(count: tl.constexpr, axis: tl.constexpr, rank: tl.constexpr) -> Block:
+    """Like `along`, counting only the axes that `threads` leaves."""
+    return along(count, axis + 1 if _THREADS_COME_FIRST else axis, rank)
+
+
+@jit
+def sum_of_teams(values: Block, TEAM: tl.constexpr) -> Block:
+    """Sums a block of rank 4 over each `TEAM` adjacent threads."""
+    SHAPE: tl.constexpr = values.shape
+    if _THREADS_COME_FIRST:
+        return tl.sum(tl.reshape(values, (SHAPE[0] // TEAM, TEAM, SHAPE[1], SHAPE[2], SHAPE[3])), 1)
+    else:
+        return tl.sum(tl.reshape(values, (SHAPE[0], SHAPE[1], SHAPE[2], SHAPE[3] // TEAM, TEAM)), 4)
 
 
 @jit

@@ -30,6 +30,13 @@ def contiguous_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def dense_strides(shape: Shape, strides: Shape) -> Shape:
+    """Of a fresh array whose axes lie in memory in the same order as those with these strides."""
+    order = sorted(range(len(shape)), key=lambda axis: -strides[axis] if strides[axis] else -math.inf)
+    steps = dict(zip(order, contiguous_strides(tuple(shape[axis] for axis in order)), strict=True))
+    return tuple(steps[axis] for axis in range(len(shape)))
+
+
 def merged(shape: Shape, axes: Sequence[int], *strides: Shape) -> tuple[Shape, ...]:
     """These axes as few axes as every tensor allows, and at least one: their shape, then each tensor's strides."""
     groups: list[list[int]] = []

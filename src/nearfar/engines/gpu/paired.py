@@ -7,11 +7,17 @@ from typing import NamedTuple
 from nearfar.engines.gpu import paired_kernels as kernels
 from nearfar.engines.gpu import programs
 from nearfar.engines.gpu.formulas import formula
-from nearfar.engines.gpu.layouts import Layout, ceil_div, contiguous_strides, covering, layout_of, merged
+from nearfar.engines.gpu.layouts import Layout, ceil_div, contiguous_strides, covering, dense_strides, layout_of, merged
 from nearfar.engines.gpu.partials import add_partials
 from nearfar.engines.gpu.programs import Buffer, Length, Program, item_bytes
 from nearfar.engines.gpu.sums import walk
 from nearfar.engines.job import Array, Job, Shape
+
+
+class Tile(NamedTuple):
+    rows: int
+    depth: int
+
 
 # Bytes of one input in a tile: 64 for each of 128 threads, which keeps enough loads in flight.
 TILE_BYTES = 8192
@@ -25,14 +31,10 @@ WAVE = 8
 # A program that takes this many steps costs about as much as the launches that would share them out.
 MOST_STEPS_ALONE = 24
 LEAST_SEGMENT_STEPS = 4
+# So many are merged in one tile.
 MOST_SEGMENTS = 1024
 # A broadcast input's gradient shrinks by this much in the tile, before it goes to memory.
 LEAST_COPIES = 16
-
-
-class Tile(NamedTuple):
-    rows: int
-    depth: int
 
 
 TINY_TILE = Tile(4, 128)
@@ -86,7 +88,8 @@ def _tile(job: Job, count: int, d: int, rows_are_adjacent: bool, wave: int) -> T
 
 def _are_adjacent(rows: kernels.Axes | kernels.Spread, depth: kernels.Axes | kernels.Spread) -> bool:
     """Whether the next row is nearer in memory than the next coordinate."""
-    return bool(rows.total > 1 and depth.total > 1 and 0 < rows.x[-1] < depth.x[-1])
+    row_step, depth_step = max(rows.x[-1], rows.y[-1]), max(depth.x[-1], depth.y[-1])
+    return bool(rows.total > 1 and depth.total > 1 and 0 < row_step < depth_step)
 
 
 def _inputs(program: Program, job: Job, x: Layout, y: Layout) -> tuple[Buffer, Buffer | None]:
@@ -170,12 +173,14 @@ def _spread_axes(job: Job, x: Layout, y: Layout, grad: Layout) -> tuple[str, lis
     strides = (
         _broadcast_strides(job.x_shape, x[0], whole),
         _broadcast_strides(job.y_shape, y[0], whole),
-        *(_broadcast_strides(shape, contiguous_strides(shape), whole) for shape in (x_shape, y_shape)),
+        _broadcast_strides(job.x_shape, dense_strides(job.x_shape, x[0]), whole),
+        _broadcast_strides(job.y_shape, dense_strides(job.y_shape or (), y[0]), whole),
         tuple(by_axis[axis] if axis in kept else 0 for axis in range(len(whole))),
         _broadcast_strides(out_shape, contiguous_strides(out_shape), whole),
     )
     shared = [axis for axis in kept if smaller[axis] == whole[axis]]
-    groups = shared, [axis for axis in kept if axis not in shared], list(job.axes)
+    reduced = sorted(job.axes, key=lambda axis: -strides[0][axis])
+    groups = shared, [axis for axis in kept if axis not in shared], reduced
     return summed, [
         kernels.Spread(Length(math.prod(whole[axis] for axis in axes)), *merged(whole, axes, *strides))
         for axes in groups
@@ -210,10 +215,12 @@ def backward_program(job: Job, ordinal: int, x: Layout, y: Layout, grad: Layout,
 
     targets: list[Buffer | None] = []
     pending = None
-    for name, shape, type_name, is_needed in zip(
-        "xy", (job.x_shape, job.y_shape), (job.x_type, job.y_type), needs, strict=True
-    ):
-        target = program.result(shape, type_name) if is_needed and shape is not None and type_name else None
+    sides = ("x", job.x_shape, job.x_type, x[0]), ("y", job.y_shape or (), job.y_type or job.x_type, y[0])
+    for (name, shape, type_name, strides), is_needed in zip(sides, needs, strict=True):
+        # A gradient follows its input's memory order, so that both are read and written in whole lines.
+        order = dense_strides(shape, strides)
+        is_reordered = order != contiguous_strides(shape)
+        target = program.result(shape, type_name, order if is_reordered else None) if is_needed else None
         if target and name == summed and copy_tiles > 1:
             pending = program.scratch(copy_tiles * rows.total * depth.total, job.working_type), target
             target = pending[0]

@@ -30,12 +30,15 @@ class Tile:
     depth: int
     warps: int
     stages: int
-    registers: int | None = None
     carries: bool = False  # whether the total's rounding is carried into the next step
     may_be_whole: bool = False  # whether the inputs are narrow enough to have no low halves
 
 
-SINGLE_TILE = Tile(128, 128, 64, 8, 3)
+# With short rows a tile is mostly its epilogue, which three small programs on a processor overlap
+# with each other's products. Long rows are bound by reads from the L2 cache, which a large tile saves.
+SHORT_TILE = Tile(128, 64, 32, 4, 3)
+LONG_TILE = Tile(128, 128, 64, 8, 3)
+LONGEST_SHORT_ROW = 384
 DOUBLE_TILE = Tile(64, 64, 16, 4, 3)
 # Past this many steps, the roundings of the total would outweigh those of the tensor cores.
 MOST_PLAIN_STEPS = 32
@@ -86,6 +89,7 @@ def product_pairs(
     plane: Block,
     width: Block,
     limit: Block,
+    square_error: Block,
     sizes: Blocks,
     METRIC: tl.constexpr,
     TILE: tl.constexpr,
@@ -136,8 +140,9 @@ def product_pairs(
         total = negated * -x_factor * y_factor
         is_trusted = squares == squares
         if METRIC.is_angle:
-            # Only equal rows must give exactly 1, and they have equal squares.
-            is_trusted &= (total <= limit) | (x_square != y_square)
+            # Only equal rows must give exactly 1, and their squares differ by rounding at most.
+            slack = tl.full((), square_error, METRIC.dtype) * squares
+            is_trusted &= (total <= limit) | (tl.abs(x_square - y_square) > slack)
     count = 0
     if any_of(~is_trusted):
         ACROSS: tl.constexpr = TILE.columns // WORD
@@ -156,29 +161,31 @@ def product_pairs(
         store_tile(out + item * result_size(sizes, FORM), i, j, value, left >= top + TILE.rows, sizes, FORM)
 
 
-def fitted(tile: Tile, card: Card) -> Tile:
+def _shared_bytes(tile: Tile) -> int:
+    return (tile.rows + tile.columns) * tile.depth * 4 * tile.stages
+
+
+def _fitted(tile: Tile, card: Card) -> Tile:
     """Shorter steps, where the card's shared memory cannot hold every stage."""
-    while (tile.rows + tile.columns) * tile.depth * 4 * tile.stages > card.shared_bytes:
-        tile = replace(tile, depth=tile.depth // 2)
-    return tile
+    return tile if _shared_bytes(tile) <= card.shared_bytes else _fitted(replace(tile, depth=tile.depth // 2), card)
 
 
 def _tile(pairs: Pairs) -> Tile:
     job = pairs.job
     if job.working_type == "float64":
         return replace(DOUBLE_TILE, carries=pairs.sizes.d > 1024 * DOUBLE_TILE.depth)
-    tile = fitted(SINGLE_TILE, pairs.program.card)
+    tile = _fitted(SHORT_TILE if pairs.sizes.d <= LONGEST_SHORT_ROW else LONG_TILE, pairs.program.card)
     return replace(tile, carries=pairs.sizes.d > MOST_PLAIN_STEPS * tile.depth, may_be_whole=is_narrow(pairs))
 
 
-def _limit(pairs: Pairs, tile: Tile, steps: int) -> float:
-    working_type = pairs.job.working_type
-    if not pairs.formula().is_gap:
-        return bounds.largest_trusted_cosine(working_type)
-    capability = pairs.program.card.capability
-    dot_error = bounds.tensor_core_error(working_type, "float16", capability, tile.depth, 2 if tile.carries else steps)
+def _limits(pairs: Pairs, tile: Tile, steps: int) -> tuple[float, float]:
+    """The guard's threshold, and how far a square may be off."""
+    working_type, capability = pairs.job.working_type, pairs.program.card.capability
     square_error = bounds.packed_square_error(working_type, pairs.sizes.d)
-    return bounds.least_trusted_gap(working_type, dot_error, square_error, pairs.job.metric.degree)
+    if not pairs.formula().is_gap:
+        return bounds.largest_trusted_cosine(working_type), 2 * square_error
+    dot_error = bounds.tensor_core_error(working_type, "float16", capability, tile.depth, 2 if tile.carries else steps)
+    return bounds.least_trusted_gap(working_type, dot_error, square_error, pairs.job.metric.degree), square_error
 
 
 def launch_product(pairs: Pairs, out: Buffer) -> None:
@@ -187,19 +194,20 @@ def launch_product(pairs: Pairs, out: Buffer) -> None:
     width, tiles = Length(steps * tile.depth), pairs.tile_count(tile.rows, tile.columns)
     ledger = repair.ledger(program, tiles, tile.rows, tile.columns)
     x, y = launch_packing(pairs, "float16", width, ledger.verdicts)
-    is_sampled = pairs.work >= LEAST_SAMPLED_WORK and tiles >= 4 * program.card.processors
-    spacing = ceil_div(tiles, program.card.processors) | 1 if is_sampled else 1
+    wave = program.card.processors * min(program.card.shared_bytes // _shared_bytes(tile), 3)
+    is_sampled = pairs.work >= LEAST_SAMPLED_WORK and tiles >= 4 * wave
+    # An odd spacing wanders through the rows of tiles.
+    spacing = ceil_div(tiles, wave) | 1 if is_sampled else 1
     sampled = ceil_div(tiles, spacing)
     for count, is_sample in ((sampled, 1), (tiles - sampled, 0)):
         program.launch(
             product_pairs,
             count,
             (*x, *y, out, ledger.marks, ledger.counts, ledger.verdicts),
-            *(spacing, is_sample, measure_plane(pairs), width, _limit(pairs, tile, steps), pairs.sizes),
+            *(spacing, is_sample, measure_plane(pairs), width, *_limits(pairs, tile, steps), pairs.sizes),
             *(pairs.formula(is_quick=True), tile, pairs.form, ledger.most_listed),
             warps=tile.warps,
             stages=tile.stages,
-            registers=tile.registers,
         )
     # The packed rows have served, and their memory is large enough for the panels.
     panels = replace(x.rows, type_name=pairs.job.working_type), replace(y.rows, type_name=pairs.job.working_type)

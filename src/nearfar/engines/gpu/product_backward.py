@@ -25,11 +25,13 @@ from nearfar.engines.gpu.sums import joined, repeated, unit_scales
 from nearfar.engines.gpu.tiles import Pairs, item_start, result_size
 from nearfar.metrics.definition import Params
 
-# Own rows by coordinates, stepping through `depth` other rows.
+# Own rows by coordinates, stepping through `depth` other rows. A tile makes its own weights, so it is
+# as wide as registers allow, and short steps leave room for two programs on a processor.
 SINGLE_TILE = Tile(64, 128, 32, 4, 3)
-DOUBLE_TILE = Tile(32, 64, 32, 4, 2)
-# Programs for each processor.
+DOUBLE_TILE = Tile(32, 128, 32, 8, 1)
+# Programs for each processor that fill the card, twice over.
 WAVE = 4
+# A shorter split would spend more on its partial gradient than on its product.
 LEAST_SPLIT = 256
 
 
@@ -165,6 +167,5 @@ def launch_product_slopes(side: Side, packed: tuple[Packed, Packed], length: int
         *(pairs.formula(is_quick=True), tile, side.form),
         warps=tile.warps,
         stages=tile.stages,
-        registers=tile.registers,
     )
     launch_slopes(side, marked_tile(side), length, partials, marks)

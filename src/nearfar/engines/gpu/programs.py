@@ -5,7 +5,8 @@ kernel runs. Here all but the addresses are fixed when the program is built.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+import operator
+from collections.abc import Iterable
 from dataclasses import dataclass, is_dataclass, replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ VECTOR_BYTES = 16
 _LINE_BYTES = 128
 # Below this, an index and the tile that overhangs it fit 32 bits.
 _LARGEST_NARROW = 2**30
+_address = torch.Tensor.data_ptr
 
 
 class Card(NamedTuple):
@@ -167,14 +169,15 @@ class Program:
         self.launches: list[Launch] = []
         self.workspace_bytes = 0
         self._slots = 1
-        self._results: list[tuple[Shape, torch.dtype]] = []
+        self._results: list[tuple[Shape, torch.dtype, Shape | None]] = []
 
     def given(self, type_name: str, is_aligned: bool) -> Buffer:
         self._slots += 1
         return Buffer(self._slots - 1, type_name, is_aligned)
 
-    def result(self, shape: Shape, type_name: str) -> Buffer:
-        self._results.append((shape, getattr(torch, type_name)))
+    def result(self, shape: Shape, type_name: str, strides: Shape | None = None) -> Buffer:
+        """Without `strides`, C-contiguous."""
+        self._results.append((shape, getattr(torch, type_name), strides))
         return self.given(type_name, True)
 
     def scratch(self, count: int, type_name: str) -> Buffer:
@@ -184,7 +187,7 @@ class Program:
 
     @property
     def result_bytes(self) -> int:
-        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._results)
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype, _ in self._results)
 
     def mark(self) -> tuple[int, int]:
         return len(self.launches), self.workspace_bytes
@@ -209,35 +212,42 @@ class Program:
             self.launches.append(launch.without_hints() if self.is_tiny else launch)
 
     def __call__(self, *given: torch.Tensor) -> list[torch.Tensor]:
-        first = given[0]
-        results = [first.new_empty(shape, dtype=dtype) for shape, dtype in self._results]
+        first, results = given[0], []
+        for shape, dtype, strides in self._results:
+            fresh = (
+                first.new_empty_strided(shape, strides, dtype=dtype) if strides else first.new_empty(shape, dtype=dtype)
+            )
+            results.append(fresh)
         workspace = first.new_empty(self.workspace_bytes, dtype=torch.uint8) if self.workspace_bytes else first
         self.run((workspace, *given, *results))
         return results
 
     def run(self, tensors: tuple[torch.Tensor, ...]) -> None:
         ordinal = self.card.ordinal
-        if torch.accelerator.current_device_index() != ordinal:
+        if torch.cuda.current_device() != ordinal:
             with torch.cuda.device(ordinal):
                 return self.run(tensors)
-        stream = self._current_stream(ordinal)
-        bases = [tensor.data_ptr() for tensor in tensors]
-        for start, count, handles, places, values in self._loaded:
-            start(count, 1, 1, stream, *handles, *[bases[slot] + offset for slot, offset in places], *values)
+        current_stream, offsets, steps = self._loaded
+        stream = current_stream(ordinal)
+        addresses = [*map(_address, tensors)]
+        if offsets:
+            addresses += [addresses[0] + offset for offset in offsets]
+        for start, count, handles, pick, values in steps:
+            start(count, 1, 1, stream, *handles, *pick(addresses), *values)
 
     @cached_property
-    def _current_stream(self) -> Any:
-        return triton.runtime.driver.active.get_current_stream
-
-    @cached_property
-    def _loaded(self) -> list[tuple[Any, ...]]:
-        return list(self._load())
-
-    def _load(self) -> Iterator[tuple[Any, ...]]:
+    def _loaded(self) -> tuple[Any, list[int], list[tuple[Any, ...]]]:
+        """A launch picks its addresses from those of the tensors, followed by those of the workspace's parts."""
+        offsets = sorted({buffer.offset for launch in self.launches for buffer in launch.buffers if buffer} - {0})
+        steps = []
         for launch in self.launches:
             binary = launch.compile(self.card)
             start = binary.run  # loads the binary, and so sets its `function`
-            # The launcher skips the address of an absent buffer.
-            places = [(buffer.slot, buffer.offset) if buffer else (0, 0) for buffer in launch.buffers]
             handles = (binary.function, binary.packed_metadata, None, None, None)
-            yield start, launch.count, handles, places, launch.values
+            # The launcher ignores what it is given for an absent buffer.
+            places = [
+                self._slots + offsets.index(buffer.offset) if buffer and buffer.offset else buffer.slot if buffer else 0
+                for buffer in launch.buffers
+            ]
+            steps.append((start, launch.count, handles, operator.itemgetter(*places), launch.values))
+        return triton.runtime.driver.active.get_current_stream, offsets, steps

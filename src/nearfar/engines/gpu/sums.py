@@ -35,19 +35,20 @@ class Walk:
 
     depth: int
     axis: int
-    unroll: int
     chunk: int  # coordinates between carries; 0 if there are too few to need one
+    unroll: int = 1
     length: int = 0  # of a row that is short enough to unroll whole
     reads_ahead: bool = False  # whether a step loads for the next
+    in_order: bool = False  # whether the lanes, on the last of two axes, are added in one order whatever their layout
 
 
-def walk(job: Job, length: int, depth: int, axis: int, unroll: int = 1) -> Walk:
+def walk(job: Job, length: int, depth: int, axis: int) -> Walk:
     steps = _STEPS_OF_MANY_LANES
     if job.working_type == "float64":
         steps = _STEPS_IN_DOUBLE
     elif depth == 1:
         steps = _STEPS_OF_ONE_LANE // (2 if job.metric.product is Product.ANGLE else 1)
-    return Walk(depth, axis, unroll, steps * depth if length > steps * depth else 0)
+    return Walk(depth, axis, steps * depth if length > steps * depth else 0)
 
 
 @jit
@@ -99,6 +100,15 @@ def fold_sizes(sizes: Block, AXIS: tl.constexpr, METRIC: tl.constexpr) -> Block:
     folded = tl.min(sizes, AXIS, keep_dims=True) if METRIC.folds_smallest else tl.max(sizes, AXIS, keep_dims=True)
     has_nan = tl.max((sizes != sizes).to(tl.int32), AXIS, keep_dims=True) != 0
     return tl.where(has_nan, float("nan"), folded)
+
+
+@jit
+def _pairwise(lanes: Block) -> Block:
+    """A sum of two is the same in any layout."""
+    if lanes.shape[1] == 1:
+        return lanes
+    else:
+        return _pairwise(tl.sum(tl.reshape(lanes, (lanes.shape[0], lanes.shape[1] // 2, 2)), 2))
 
 
 @jit
@@ -190,7 +200,7 @@ def sweep(
     else:
         totals, sizes = _add_span(totals, sizes, pair, (start, stop, lanes), scales, params, METRIC, WALK, TOTALS)
     if WALK.depth > 1:
-        totals = [tl.sum(total, WALK.axis, keep_dims=True) for total in totals]
+        totals = [_pairwise(one) if WALK.in_order else tl.sum(one, WALK.axis, keep_dims=True) for one in totals]
         sizes = [fold_sizes(size, WALK.axis, METRIC) for size in sizes]
     return totals, sizes
 
