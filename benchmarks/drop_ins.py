@@ -125,8 +125,10 @@ def both_passes(function: Callable, leaves: list[torch.Tensor], grad: torch.Tens
 def compared(ours: Callable, theirs: Callable) -> list[str]:
     for found, wanted in zip(*(r if isinstance(r, tuple) else (r,) for r in (ours(), theirs())), strict=True):
         assert (found - wanted).norm() <= 1e-2 * wanted.norm(), "the two sides must compute the same thing"
-    times = race({"ours": ours, "theirs": theirs}, seconds=0.03)
-    return [f"{duration(times['ours'])} / {duration(times['theirs'])}", f"{times['theirs'] / times['ours']:.2f}x"]
+    # On a busy machine OpenMP's threads can share a core for a whole race, so each side gets its better of two.
+    races = [race({"ours": ours, "theirs": theirs}, seconds=0.02) for _ in range(2)]
+    our_time, their_time = (min(times[side] for times in races) for side in ("ours", "theirs"))
+    return [f"{duration(our_time)} / {duration(their_time)}", f"{their_time / our_time:.2f}x"]
 
 
 def rows(words: list[str]) -> Iterator[list[str]]:
