@@ -17,9 +17,9 @@ counts = st.integers(0, 20) | st.sampled_from([31, 33, 47, 49, 64, 65])
 
 def strided(draw, backend, values, dtype):
     """The values with their axes in any order in memory, any step on each and NaN in the gaps."""
-    order = draw(st.permutations(range(values.ndim)), "axis order")
+    order = draw(st.permutations(range(values.ndim)), label="axis order")
     choices = [1, 1, 2, -1] if backend.framework == "numpy" else [1, 1, 2]
-    steps = [draw(st.sampled_from(choices), "step") for _ in order]
+    steps = [draw(st.sampled_from(choices), label="step") for _ in order]
     whole = np.full([values.shape[axis] * abs(steps[axis]) for axis in order], np.nan)
     back, view = tuple(int(axis) for axis in np.argsort(order)), tuple(slice(None, None, step) for step in steps)
     whole.transpose(back)[view] = values
@@ -29,13 +29,13 @@ def strided(draw, backend, values, dtype):
 
 def check_drawn(draw, backend, name, shapes, **keywords):
     operator = OPERATORS[name]
-    variant = draw(st.sampled_from(list(operator.variants)), "variant")
-    dtype = draw(st.sampled_from(sorted({"float32", backend.widest})), "dtype")
+    variant = draw(st.sampled_from(list(operator.variants)), label="variant")
+    dtype = draw(st.sampled_from(sorted({"float32", backend.widest})), label="dtype")
     # Small enough that every metric's value fits: p = 0.3 multiplies by up to d^3.3, and `dot` squares.
     reach = {"float32": 24, "float64": 290}[dtype] // (3 if variant in ("dot", "sqeuclidean") else 1)
-    scale = 10.0 ** draw(st.just(0) | st.integers(-reach, reach), "scale")
-    offset = draw(st.sampled_from([0, 1, 30, 1e4]), "offset")
-    random = np.random.default_rng(draw(st.integers(0, 99), "seed"))
+    scale = 10.0 ** draw(st.just(0) | st.integers(-reach, reach), label="scale")
+    offset = draw(st.sampled_from([0, 1, 30, 1e4]), label="offset")
+    random = np.random.default_rng(draw(st.integers(0, 99), label="seed"))
     arrays = [rounded((random.standard_normal(shape) + offset) * scale, dtype) for shape in shapes]
     inputs = [strided(draw, backend, array, dtype) for array in arrays]
     keywords |= operator.variants[variant]
@@ -44,15 +44,17 @@ def check_drawn(draw, backend, name, shapes, **keywords):
 
 @given(data=st.data(), kept=mutually_broadcastable_shapes(num_shapes=2, min_dims=0, max_dims=3, max_side=7), d=widths)
 def test_paired(backend, data, kept, d):
-    after = data.draw(st.integers(0, min(map(len, kept.input_shapes))), "axes after the reduced one")
+    after = data.draw(st.integers(0, min(map(len, kept.input_shapes))), label="axes after the reduced one")
     shapes = [(*shape[: len(shape) - after], d, *shape[len(shape) - after :]) for shape in kept.input_shapes]
-    check_drawn(data.draw, backend, "paired", shapes, axis=-1 - after, keepdims=data.draw(st.booleans(), "keepdims"))
+    check_drawn(
+        data.draw, backend, "paired", shapes, axis=-1 - after, keepdims=data.draw(st.booleans(), label="keepdims")
+    )
 
 
 @given(data=st.data(), short=st.lists(st.integers(0, 6), max_size=3), d=widths, keepdims=st.booleans())
 def test_vector_norm(backend, data, short, d, keepdims):
-    shape = tuple(data.draw(st.permutations([*short, d]), "shape"))
-    axis = data.draw(st.none() | st.lists(st.sampled_from(range(len(shape))), unique=True).map(tuple), "axis")
+    shape = tuple(data.draw(st.permutations([*short, d]), label="shape"))
+    axis = data.draw(st.none() | st.lists(st.sampled_from(range(len(shape))), unique=True).map(tuple), label="axis")
     check_drawn(data.draw, backend, "vector_norm", [shape], axis=axis, keepdims=keepdims)
 
 
