@@ -23,7 +23,7 @@ from nearfar.engines.cpu.matrices import MIRRORED, Entries, Rows, Sizes, copy_tr
 from nearfar.engines.cpu.memory import Pointer, on_stack
 from nearfar.engines.cpu.registers import Operand, Register, lane_numbers, least, where, word
 from nearfar.engines.cpu.shuffles import fold_lanes
-from nearfar.engines.cpu.unit_rows import UnitRows, row_squares
+from nearfar.engines.cpu.unit_rows import RowSquares, UnitRows, row_squares
 from nearfar.metrics import angles
 from nearfar.metrics.definition import Fold, Metric, Product, Values
 
@@ -88,7 +88,7 @@ class _Side:
         lanes = self.formulas.lanes
         return buffer.moved(k // lanes * self.slice_bytes + row * host.VECTOR_BYTES)
 
-    def pack(self, padded_count: Operand) -> State | None:
+    def pack(self, padded_count: Operand) -> RowSquares | None:
         """Returns the rows' squares if they were made unit length."""
         formulas, lanes, state = self.formulas, self.formulas.lanes, None
         rows = self.source.starting(self.rows[0])
@@ -108,12 +108,12 @@ class _Side:
                 for row in loop(0, count):
                     yield self.at(self.gradient, row, k)
 
-    def commit(self, target: Rows, is_first: Register, factor: Register, state: State | None) -> None:
+    def commit(self, target: Rows, is_first: Register, factor: Register, state: RowSquares | None) -> None:
         formulas, lanes, gradient = self.formulas, self.formulas.lanes, self.gradient
         assert gradient
         for row in loop(0, self.count):
             if state:
-                square, scale, along = state.totals[0][row], state.scales[0][row], Variable(formulas.zero.to("float64"))
+                square, scale, along = state.squares[row], state.scales[row], Variable(formulas.zero.to("float64"))
                 for k in loop(0, self.d, lanes):
                     summed = self.at(gradient, row, k).load()
                     along.value += where(summed == 0.0, 0.0, summed * self.at(self.packed, row, k).load()).to("float64")

@@ -25,7 +25,7 @@ from nearfar.engines import bounds
 from nearfar.engines.cpu import host, threads
 from nearfar.engines.cpu.flow import Variable, either, repeat_while, when
 from nearfar.engines.cpu.memory import BYTE_POINTER, Pointer, on_stack, pointer_at
-from nearfar.engines.cpu.registers import INDEX, Operand, Register, builder, call, where, writing
+from nearfar.engines.cpu.registers import INDEX, Operand, Register, builder, call, emitting, subroutine, where, word
 from nearfar.metrics.definition import Params
 
 ARRAY_COUNT = 7
@@ -118,41 +118,28 @@ def _unbox_address(_: Any, array: Any, context: Any) -> Any:
     return NativeValue(emit.load(address))
 
 
-def _function(module: Any, name: str, argument_count: int) -> Any:
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [BYTE_POINTER] * argument_count), name)
-    function.linkage = "internal"
-    return function
+def _start(write: Callable[[Call], None], *arguments: Any) -> None:
+    """Run the kernel that `write` emits, through the team's OpenMP launcher if it has one."""
+    frame, team, launcher = on_stack("int64", len(arguments)), Pointer(arguments[0]), Variable(0)
+    work = subroutine("work", lambda address: write(Call(Pointer(address))), frame.address)
+    for i, argument in enumerate(arguments):
+        frame[i] = Pointer(argument).as_integer()
+    with when(team.as_integer() != 0):
+        launcher.value = team[threads.LAUNCHER]
+    with either(launcher.value == 0) as (directly, through_openmp):
+        with directly:
+            builder().call(work, [frame.address])
+        with through_openmp:
+            given = [work, frame.address, word(team[threads.SIZE]).value, ir.IntType(32)(0)]
+            signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in given])
+            builder().call(builder().inttoptr(launcher.value.value, signature.as_pointer()), given)
 
 
-def _emit_start(module: Any, write: Callable[[Call], None]) -> Any:
-    """A function of the arguments that runs the kernel, through the team's OpenMP launcher if it has one."""
-    work = _function(module, "work", 1)
-    work.attributes.add("noinline")
-    with writing(work):
-        write(Call(Pointer(work.args[0])))
-    start = _function(module, "start", 2 + ARRAY_COUNT)
-    with writing(start):
-        frame, team, launcher = on_stack("int64", len(start.args)), Pointer(start.args[0]), Variable(0)
-        for i, argument in enumerate(start.args):
-            frame[i] = Pointer(argument).as_integer()
-        with when(team.as_integer() != 0):
-            launcher.value = team[threads.LAUNCHER]
-        with either(launcher.value == 0) as (directly, through_openmp):
-            with directly:
-                builder().call(work, [frame.address])
-            with through_openmp:
-                word = ir.IntType(32)
-                arguments = [work, frame.address, team[threads.SIZE].cast("trunc", word).value, word(0)]
-                signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
-                builder().call(builder().inttoptr(launcher.value.value, signature.as_pointer()), arguments)
-    return start
-
-
-_start: Any = None  # each kernel's copy of `_entry` has its own
+_body: Any = None  # each kernel's copy of `_entry` has its own
 
 
 def _entry(team: Any, plan: Any, a: Any, b: Any, c: Any, d: Any, e: Any, f: Any, g: Any) -> None:
-    _start((team, plan, a, b, c, d, e, f, g))
+    _body((team, plan, a, b, c, d, e, f, g))
 
 
 @cache
@@ -171,13 +158,13 @@ def compiled(write: Callable[..., None], *variant: Any) -> Callable[..., None]:
 
     def typed(_: Any, arguments: Any) -> Any:
         def emit(context: Any, emitter: Any, signature: Any, values: Any) -> Any:
-            start = _emit_start(emitter.module, lambda call: write(call, *variant))
-            emitter.call(start, numba.core.cgutils.unpack_tuple(emitter, values[0]))
+            with emitting(emitter):
+                _start(lambda call: write(call, *variant), *numba.core.cgutils.unpack_tuple(emitter, values[0]))
             return context.get_dummy_value()
 
         return numba.void(arguments), emit
 
-    entry = types.FunctionType(_entry.__code__, {"__name__": __name__, "_start": intrinsic(typed)})
+    entry = types.FunctionType(_entry.__code__, {"__name__": __name__, "_body": intrinsic(typed)})
     words = [
         write.__name__,
         *(str(getattr(item, "name", item)) for item in variant),

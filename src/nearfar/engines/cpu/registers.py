@@ -4,7 +4,7 @@ A kernel's Python code runs once, at compile time. Its own `for` and `if` theref
 specialise, and those of `flow` become the loops and branches that run.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -26,12 +26,10 @@ def builder() -> Any:
 
 
 @contextmanager
-def writing(function: Any) -> Iterator[None]:
-    """Emit into `function`, which returns nothing."""
-    _builders.append(ir.IRBuilder(function.append_basic_block()))
+def emitting(emitter: Any) -> Iterator[None]:
+    _builders.append(emitter)
     try:
         yield
-        builder().ret_void()
     finally:
         _builders.pop()
 
@@ -45,6 +43,19 @@ def call(name: str, result: Any, *arguments: Any, overloads: Sequence[Any] = ())
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     full_name = ".".join([name, *map(_suffix, overloads)])
     return builder().call(cgutils.get_or_insert_function(builder().module, signature, full_name), arguments)
+
+
+def subroutine(name: str, write: Callable[..., None], *arguments: Any) -> Any:
+    """The function of such LLVM values that `write` emits: once for a name, however often it is asked for."""
+    module = builder().module
+    if name not in module.globals:
+        function = ir.Function(module, ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments]), name)
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        with emitting(ir.IRBuilder(function.append_basic_block())):
+            write(*function.args)
+            builder().ret_void()
+    return module.globals[name]
 
 
 def _arithmetic(on_integers: str, on_floats: str = "", swapped: bool = False) -> Any:

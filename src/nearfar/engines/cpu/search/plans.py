@@ -23,6 +23,8 @@ _FEW_QUERIES = 5
 _LEAST_TREE_ROWS, _LEAST_BYTE_LENGTH = 256, 16
 # For a task's queries, which should stay in the L2 cache; for their neighbours; and for all threads' scratch.
 _QUERY_BYTES, _KEPT_BYTES, _SCRATCH_BYTES = 256 << 10, 1 << 20, 96 << 20
+# So that threads finish together, while there are enough queries in a task to hide reading the corpus.
+_TASKS_PER_THREAD, _AMPLE_QUERIES = 4, 128
 # Rows are numbered within a slice in 31 bits.
 _LONGEST_SLICE = 1 << 30
 # What a screen that fails at once may add to the cost of searching without it.
@@ -112,7 +114,11 @@ def _task_queries(search: Search, method: Method, sizes: Sizes, k: int, team_siz
         MOST_QUERIES, _QUERY_BYTES // max(sizes.d * (1 if method.prepare else item), 1), _KEPT_BYTES // (2 * k * item)
     )
     # As many blocks as suit the team, unless that leaves them so thin that the corpus is better sliced.
-    blocks = rounded(sizes.batches * ceiling(sizes.n, max(most // unit, 2) * unit), team_size) // sizes.batches
+    wanted = max(
+        ceiling(sizes.n, max(most // unit, 2) * unit),
+        min(_TASKS_PER_THREAD * team_size // sizes.batches, sizes.n // _AMPLE_QUERIES),
+    )
+    blocks = rounded(sizes.batches * wanted, team_size) // sizes.batches
     return min(max(even_share(sizes.n, ceiling(sizes.n, blocks) + unit - 1, unit), 2 * unit), int(sizes.n))
 
 
