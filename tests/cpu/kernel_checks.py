@@ -4,6 +4,7 @@ import ctypes
 import mmap
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 import nearfar as nf
 from nearfar.engines.cpu import all_pairs, gradients, host, paired
@@ -70,9 +71,21 @@ def check_every_half():
         np.testing.assert_array_equal(gradients.narrowed(singles, "float16"), singles.astype(np.float16))
 
 
+def check_search():
+    """Sizes that reach the tree, the tiles, with bytes where the processor has them, and the stream."""
+    random = np.random.default_rng(0)
+    for n, m, d in [(203, 3001, 3), (201, 5003, 41), (2, 1001, 41)]:
+        x, y = (against_guard_pages(random.standard_normal((rows, d), np.float32), at_end=True) for rows in (n, m))
+        exact = cdist(x, y)
+        values, indices = nf.knn(x, y, k=5)
+        np.testing.assert_allclose(values, np.sort(exact)[:, :5], rtol=1e-5)
+        np.testing.assert_allclose(values, np.take_along_axis(exact, indices, 1), rtol=1e-5)
+
+
 if __name__ == "__main__":
     check_ragged_sizes("float32", metric="euclidean")
     check_ragged_sizes("float16", metric="cosine")
     check_ragged_sizes("float64", metric="minkowski", p=1.7)
     check_every_half()
+    check_search()
     print(host.VECTOR_BYTES)

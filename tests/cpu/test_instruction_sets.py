@@ -27,14 +27,17 @@ def test_each_form_that_this_processor_can_run(python, name, features, width):
 
 
 @pytest.mark.skipif("sse2" not in HOST, reason="Numba compiles only for the host's architecture")
-def test_the_widest_form_compiles_to_its_own_registers(python, tmp_path):
+@pytest.mark.parametrize(("more", "instruction"), [({"avx512vnni"}, "vpdpbusd"), (set(), "vpmaddubsw")])
+def test_the_widest_forms_compile_to_their_own_instructions(python, tmp_path, more, instruction):
     script = """
-        from nearfar.engines.cpu import all_pairs_forward, kernel
+        from nearfar.engines.cpu import kernel
+        from nearfar.engines.cpu.search import scan
         from nearfar.metrics.catalogue import METRICS
 
-        kernel.compiled(all_pairs_forward.all_pairs_forward, METRICS["dot"], "float32", "float32", "float32")
-        (assembly,) = kernel.dispatchers[0].inspect_asm().values()
-        print(len({line.split()[-1] for line in assembly.splitlines() if "vfmadd" in line and "zmm" in line}))
+        kernel.compiled(scan.scan_many_bytes, METRICS["dot"], "float32", "float32", "float32", False)
+        print(*kernel.dispatchers[0].inspect_asm().values())
     """
-    flags = {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": ",".join(f"+{one}" for one in AVX512)}
-    assert int(python(script, NUMBA_CACHE_DIR=str(tmp_path), **flags)) >= 24
+    flags = {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": ",".join(f"+{one}" for one in AVX512 | more)}
+    lines = [line for line in python(script, NUMBA_CACHE_DIR=str(tmp_path), **flags).splitlines() if "zmm" in line]
+    assert len({line.split()[-1] for line in lines if "vfmadd" in line}) >= 24
+    assert sum(instruction in line for line in lines) >= 24

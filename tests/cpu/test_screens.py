@@ -1,0 +1,95 @@
+"""Each way of searching, forced on data that the planner would not give it, against no screen at all."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nearfar.engines.cpu import host, search, threads
+from nearfar.engines.cpu.search import corpora, plans, scan, tree
+from nearfar.engines.search import Search
+from nearfar.metrics.catalogue import resolve
+
+# A huge saving keeps a screen from giving up, and none makes it give up halfway.
+METHODS = {
+    "tree": plans.Method(tree.walk_tree, corpora.boxed, 1),
+    "singly": plans.Method(scan.scan_few, None, 1, 1e6),
+    "byte rows": plans.Method(scan.scan_few_bytes, corpora.quantised, 1, 1e6),
+    "byte tiles": plans.Method(scan.scan_many_bytes, corpora.quantised, 1, 1e6),
+    "byte tiles that give up": plans.Method(scan.scan_many_bytes, corpora.quantised, 1, 0),
+}
+CASES = [
+    ("tree", "euclidean", "float32"),
+    ("tree", "chebyshev", "float32"),
+    ("tree", "euclidean", "float64"),
+    *(("singly", metric, "float32") for metric in ("euclidean", "cosine", "dot")),
+    *(("byte tiles", metric, "float32") for metric in ("euclidean", "cosine", "dot")),
+    ("byte tiles", "euclidean", "float64"),
+    ("byte tiles that give up", "euclidean", "float32"),
+    ("byte rows", "euclidean", "float32"),
+]
+
+
+def sparse(random, shape):
+    return random.standard_normal(shape) * (random.random(shape) < 0.05)
+
+
+def spoiled(random, shape):
+    rows = random.standard_normal(shape)
+    rows[random.random(shape[:-1]) < 0.1] = 0
+    for value in (np.nan, np.inf, -np.inf, 1e30):
+        rows[random.random(shape) < 0.02 / shape[-1]] = value
+    return rows
+
+
+DRAWS = [
+    lambda random, shape: random.standard_normal(shape),
+    lambda random, shape: random.standard_cauchy(shape),
+    lambda random, shape: random.integers(-1, 2, shape),  # ties
+    lambda random, shape: 1e4 + random.standard_normal(shape),
+    lambda random, shape: random.standard_normal(shape) * 10 ** random.uniform(-25, 25, (*shape[:-1], 1)),
+    # Rows along one line: sums of bytes reach their limit, and every residual points the same way.
+    lambda random, shape: (
+        random.choice([-1, 1], (*shape[:-1], 1)) * (1 + 0.01 * random.random((*shape[:-1], 1)) + np.zeros(shape))
+    ),
+    lambda random, shape: random.standard_normal((*shape[:-1], 1)) * np.linspace(1, 1.02, shape[-1]),
+    sparse,
+    spoiled,
+]
+
+
+@pytest.mark.parametrize(
+    ("method", "metric", "dtype"), [case for case in CASES if host.MULTIPLIES_BYTES or "byte" not in case[0]]
+)
+@given(data=st.data())
+def test_a_screen_never_drops_a_true_neighbour(method, metric, dtype, data):
+    random, draw = np.random.default_rng(data.draw(st.integers(0, 2**32))), data.draw(st.sampled_from(DRAWS))
+    d = data.draw(st.integers(1, 8) if method == "tree" else st.sampled_from([1, 5, 16, 63, 129, 300, 2100]))
+    batches, n, m = (data.draw(st.integers(1, most)) for most in (2, 40, 700))
+    k, scale = data.draw(st.sampled_from([1, 3, 20, 200])), data.draw(st.sampled_from([1, 1, 1e-22, 1e19]))
+    with np.errstate(over="ignore"):
+        queries, corpus = ((scale * draw(random, (batches, rows, d))).astype(dtype) for rows in (n, m))
+    measure, is_self, team_size = resolve(metric), data.draw(st.booleans()), data.draw(st.sampled_from([1, 5]))
+    job = Search(measure.metric, measure.params, dtype, dtype, dtype, excludes_self=is_self)
+    arrays = corpus[:, :n] if is_self else queries, corpus, None, random.integers(m // 2, m + 1, batches)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plans, "choose", lambda *_: plans.Method(scan.scan_many, None, 1))
+        expected = search.knn(replace(job, screens=False), *arrays, k)
+        patch.setattr(plans, "choose", lambda *_: METHODS[method])
+        patch.setattr(threads, "team_size", lambda _: team_size)
+        found = search.knn(job, *arrays, k)
+    np.testing.assert_array_equal(found[1], expected[1])
+    assert found[0].tobytes() == expected[0].tobytes()
+
+
+def test_radius_tries_again_when_its_first_room_is_too_small(monkeypatch):
+    measure, rows = resolve("euclidean"), np.arange(300, dtype=np.float32).reshape(1, -1, 1)
+    monkeypatch.setattr(search, "_FIRST_CAPACITY", 100)
+    job = Search(measure.metric, measure.params, "float32", "float32", "float32", excludes_self=True)
+    values, indices, offsets = search.radius(job, rows, rows, None, None, 1.0, 10**6)
+    assert offsets.tolist() == [0, *range(1, 598, 2), 598]
+    assert indices.tolist() == [j for i in range(300) for j in (i - 1, i + 1) if 0 <= j < 300]
+    assert (values == 1).all()
