@@ -39,7 +39,8 @@ def mps_operations():
 @cache
 def check_operation(operation):
     assert operation.__name__.removesuffix(".default") in mps_operations(), f"MPS lacks {operation}"
-    assert not SYNCHRONIZING.intersection(operation.tags), f"{operation} waits for the device"
+    is_index = operation is torch.ops.aten.index.Tensor  # which is tagged for the sake of masks only
+    assert is_index or not SYNCHRONIZING.intersection(operation.tags), f"{operation} waits for the device"
 
 
 class Restricted(TorchDispatchMode):
@@ -47,6 +48,8 @@ class Restricted(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
         check_operation(operation)
+        if operation is torch.ops.aten.index.Tensor:
+            assert all(one is None or one.dtype is torch.int64 for one in arguments[1]), "a mask waits for the device"
         out = operation(*arguments, **(keywords or {}))
         for one in filter(torch.is_tensor, out if isinstance(out, (tuple, list)) else (out,)):
             assert one.dtype not in (torch.float64, torch.complex128), f"{operation} made {one.dtype}"
@@ -114,6 +117,7 @@ def test_temporaries_are_bounded_up_to_second_derivatives(function, monkeypatch)
         (lambda x: x.cpu().double(), "made torch.float64"),
         (lambda x: x.sum().item(), "waits"),
         (lambda x: x.nonzero(), "waits"),
+        (lambda x: x[x > 0], "waits"),
         (lambda x: torch.pdist(x), "MPS lacks"),
     ],
 )
