@@ -66,7 +66,8 @@ def test_layouts(case, tmp_path):
                     assert_array_equal(to_float64(after), before)
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+# Repeating a column makes all rows parallel, so which is nearest by cosine would be a matter of rounding.
+@pytest.mark.parametrize("case", [c for c in CASES if (c.operator.name, c.variant) != ("knn", "cosine")], ids=str)
 def test_repeated_rows_and_columns_with_no_stride(case):
     module = torch if case.backend.framework == "torch" else np
     for part in (np.s_[:1], np.s_[:, :1]):

@@ -73,3 +73,31 @@ def test_a_gradient_that_nobody_asked_for_takes_no_memory(torch_backend, name):
 
     peak_with(query)
     assert peak_with(query) + corpus.nbytes / 2 < peak_with(query, corpus)
+
+
+# With no n * m array, no n * k * d array and no repeated side, each is far within the allowance.
+SEARCHES = {
+    "many neighbours": ("knn", [(600, 512), (400, 512)], {"k": 300}, 4),
+    "many pairs": ("knn", [(12_000, 3), (12_000, 3)], {"k": 1}, 3),
+    "shared corpus": ("knn", [(200, 6, 64), (4000, 64)], {"k": 1}, 3),
+    "shared queries": ("knn", [(1000, 256), (100, 6, 256)], {"k": 1}, 2),
+    "radius": ("radius", [(600, 512), (400, 512)], {"r": 32}, 3),
+    "chamfer": ("chamfer", [(8, 2048, 3), (8, 2048, 3)], {}, 4),
+}
+
+
+@pytest.mark.parametrize("work", SEARCHES)
+def test_extra_memory_of_a_search(torch_backend, work):
+    name, shapes, keywords, divisor = SEARCHES[work]
+    divisor = divisor if torch_backend.engine == "portable" else 1
+    inputs = [torch_backend.array(array[: len(array) // divisor]) for array in sample(*shapes).arrays()]
+
+    def both_passes():
+        return torch_backend.differentiate(OPERATORS[name], inputs, keywords)
+
+    if torch_backend.engine != "portable":
+        both_passes()
+    peak, (out, gradients) = peak_bytes(both_passes)
+    input_bytes = sum(array.nbytes for array in inputs)
+    output_bytes = out.nbytes + 8 * out.numel() + sum(array.nbytes for array in gradients)
+    assert peak - output_bytes <= input_bytes + 2 * output_bytes + 48 * MIB

@@ -30,9 +30,12 @@ def assert_described(function, inputs, keywords):
     results = results if isinstance(results, tuple) else (results,)
     schema, specs = nf.schema(function), [spec(array) for array in inputs]
     assert len(schema.outputs) == len(results)
-    assert schema.infer(*specs, **keywords) == tuple(map(spec, results))
+    unknown = 2 if function is nf.radius else 0  # results whose length depends on the data
+    known = results[unknown:]
+    wanted = *(nf.Spec((None,), one.dtype) for one in results[:unknown]), *map(spec, known)
+    assert schema.infer(*specs, **keywords) == wanted
     cost = schema.cost(*specs, **keywords)
-    assert (cost.bytes_read, cost.bytes_written) == tuple(sum(a.nbytes for a in group) for group in (inputs, results))
+    assert (cost.bytes_read, cost.bytes_written) == tuple(sum(a.nbytes for a in group) for group in (inputs, known))
     return results
 
 

@@ -46,6 +46,9 @@ class Framework(Protocol):
 
     def contiguous(self, x: Array) -> Array: ...
 
+    def take(self, x: Array, rows: Array) -> Array:
+        """Entries of the first axis. The gradient is repeatable if none is taken twice."""
+
     def real_pairs(self, x: Array) -> Array:
         """A complex array as a real one with one more axis, of length 2."""
 

@@ -85,6 +85,10 @@ def contiguous(x: Array) -> Array:
     return np.asarray(x, order="C")
 
 
+def take(x: Array, rows: Array) -> Array:
+    return x[rows]
+
+
 def real_pairs(x: Array) -> Array:
     return x[..., None].view(x.real.dtype)
 

@@ -67,7 +67,8 @@ def _operand(value: Any, name: str) -> Operand:
 
 
 def _bytes(array: Operand | Spec | None) -> int:
-    return 0 if array is None else math.prod(array.shape) * int(array.dtype.itemsize)
+    """A length of None depends on the data, and may be 0."""
+    return 0 if array is None or None in array.shape else math.prod(array.shape) * int(array.dtype.itemsize)
 
 
 @dataclass(frozen=True)

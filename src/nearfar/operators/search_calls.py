@@ -76,12 +76,13 @@ class SearchCall:
     def _query_lengths(self, lengths: Array) -> Array:
         """One for each corpus. Where items are folded together, all their padding first moves to the end."""
         framework, plan = self.framework, self.plan
-        (count, rows, _), corpora = plan.queries, plan.corpus[0]
+        (count, rows, d), corpora = plan.queries, plan.corpus[0]
         lengths = plan.arranged(framework, lengths[..., None, None], (count, plan.folded, 1))
         if plan.folded != 1:
             is_padding = (self._arange(plan.n) >= lengths).reshape((count, rows))
             order = framework.astype(is_padding, "int32").argsort(stable=True)
-            self.queries = self.queries[self._arange(count)[:, None], order]
+            sources = (order + self._arange(count)[:, None] * rows).reshape(-1)
+            self.queries = framework.take(self.queries.reshape((count * rows, d)), sources).reshape(plan.queries)
             self.places = (order.argsort() + self._arange(corpora)[:, None] * rows).reshape(-1)
             lengths = (~is_padding).sum(-1)
         return framework.contiguous(framework.xp.broadcast_to(lengths.reshape((count,)), (corpora,)))
@@ -90,7 +91,7 @@ class SearchCall:
         framework, plan = self.framework, self.plan
         values, indices = framework.knn(plan.search, self.queries, self.corpus, self.lengths, k, kept)
         if self.places is not None:
-            values, indices = (one.reshape((-1, k))[self.places] for one in (values, indices))
+            values, indices = (framework.take(one.reshape((-1, k)), self.places) for one in (values, indices))
         return Neighbours(plan.restored(framework, values, k), plan.restored(framework, indices, k))
 
     def radius(self, limits: tuple[float, int], kept: Preparations | None = None) -> Matches:
@@ -111,6 +112,8 @@ class SearchCall:
         xp = self.framework.xp
         starts, ends = found.offsets[rows], found.offsets[rows + 1]
         offsets = xp.concatenate([found.offsets[:1], (ends - starts).cumsum(0)])
+        if self.plan.is_direct:  # only padding has moved, and it has no matches
+            return Matches(found.values, found.indices, offsets)
         entries = self._arange(len(found.indices))
         sources = entries + (starts - offsets[:-1])[xp.searchsorted(offsets, entries, side="right") - 1]
         return Matches(found.values[sources], found.indices[sources], offsets)

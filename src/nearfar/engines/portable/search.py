@@ -15,8 +15,10 @@ from nearfar.engines.portable import all_pairs
 from nearfar.engines.portable.arrays import arrays_for
 from nearfar.engines.search import Search, TooManyMatches
 
-# A rank is the index plus its class times (m + 1).
+# A rank is the index plus its class times a stride, which is above every index.
 _NAN, _MISSING, _CLASSES = 1, 2, 3
+# ONNX export takes no remainder by a symbolic size, and an untiled search could not hold more rows than this.
+_UNTILED_STRIDE = 2**32
 # A tile copies its rows, which may take this many times a temporary's elements.
 _COPIED_TILES = 4
 # Queries that share a tile's copy of the corpus, if there are so many.
@@ -43,6 +45,7 @@ class _Tiles:
         self.arrays = arrays_for(sides[0].__class__)
         self.sign = -1.0 if search.metric.is_similarity else 1.0
         (self.batch, self.n, d), self.m = sides[0].shape, sides[1].shape[1]
+        self.stride = self.m + 1 if tiled else _UNTILED_STRIDE
         self.items = self.height = self.width = None
         if tiled:
             pairs = self.arrays.tile_size(sides[0])
@@ -84,7 +87,7 @@ class _Tiles:
 
     def least(self, keys: Array, ranks: Array, k: int) -> tuple[Array, Array]:
         """The first k candidates in order. A library's own top-k breaks ties anyhow, and ONNX has no stable sort."""
-        arrays, span = self.arrays, _CLASSES * (self.m + 1)
+        arrays, span = self.arrays, _CLASSES * self.stride
         least, their_ranks = arrays.least(keys, k, ranks)
         last, beyond = least[..., -1:], (k + 1) * span
         levels = (least != arrays.concatenate([least[..., :1], least[..., :-1]], -1)).cumsum(-1) * span
@@ -94,7 +97,7 @@ class _Tiles:
         return least, arrays.least(places, k, places)[0] % span
 
     def nearest(self, items: _Span, rows: _Span, k: int) -> tuple[Array, Array]:
-        arrays, stride, shape = self.arrays, self.m + 1, (items.length, rows.length, k)
+        arrays, stride, shape = self.arrays, self.stride, (items.length, rows.length, k)
         keys = ranks = None
         for new_keys, indices, counts in self.keys(items, rows):
             if keys is None:

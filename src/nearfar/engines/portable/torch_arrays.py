@@ -65,7 +65,11 @@ def sqrt(value: Array) -> Array:
 
 def power(base: Array, exponent: float) -> Array:
     is_zero = base == 0.0
-    return where(is_zero, 0.0 if exponent > 0 else math.inf, torch.pow(where(is_zero, 1.0, base), exponent))
+    base = where(is_zero, 1.0, base)
+    if base.is_cpu and not is_exporting():
+        # The vector loop and its scalar tail round differently, so equal rows would not tie. A stride avoids the first.
+        base = torch.stack([base, base], -1)[..., 0]
+    return where(is_zero, 0.0 if exponent > 0 else math.inf, torch.pow(base, exponent))
 
 
 def tile_size(like: Array) -> int:

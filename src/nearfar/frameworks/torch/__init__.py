@@ -69,5 +69,9 @@ def contiguous(x: Array) -> Array:
     return x.contiguous()
 
 
+def take(x: Array, rows: Array) -> Array:
+    return x.index_select(0, rows)
+
+
 def real_pairs(x: Array) -> Array:
     return torch.view_as_real(x.resolve_conj())

@@ -35,7 +35,9 @@ torch.library.register_fake(
 
 def picked(source: Array, rows: Array) -> Array:
     """`source[rows]` in PyTorch's own operations."""
-    return torch.cat([source, source.new_zeros((1, source.shape[1]))])[rows]
+    if source.shape[0] == 0:
+        return source.new_zeros((rows.shape[0], source.shape[1]))
+    return torch.where(rows[:, None] >= 0, source.index_select(0, rows.clamp_min(0)), 0.0)
 
 
 def stacked(rows: Array, count: int) -> Array:
@@ -81,9 +83,9 @@ class _Gather(_Linear):
     def vmap(info: Any, axes: Any, source: Array, rows: Array, count: int) -> Any:
         size = info.batch_size
         whole = in_front(rows, axes[1], size)
-        found = gather(source, whole.flatten(), count) if axes[0] is None else None
-        found = _mapped(gather, size, axes, source, rows, count) if found is None else found
-        return found.unflatten(0, whole.shape), 0
+        if axes[0] is None:
+            return gather(source, whole.flatten(), count).unflatten(0, whole.shape), 0
+        return _mapped(gather, size, axes, source, rows, count).unflatten(0, whole.shape), 0
 
 
 class _AddRows(_Linear):
