@@ -1,0 +1,111 @@
+"""Which screen a search takes, and the programs that prepare a corpus and search it."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Literal, TypeAlias
+
+from nearfar.engines.gpu.layouts import covering
+from nearfar.engines.gpu.programs import Program, item_bytes
+from nearfar.engines.gpu.search import box_screen, direct_screen, product_screen, ranking
+from nearfar.engines.gpu.search.ranking import Goal, Outputs
+from nearfar.engines.gpu.search.tasks import Groups, Operand, Task, grouped, start
+from nearfar.engines.search import Search
+
+Screen: TypeAlias = Literal["boxes", "product", "direct"] | None
+
+# Within these, measuring every row ends before a screen could have been launched.
+MOST_UNSCREENED_ROWS = 64
+MOST_UNSCREENED_WORK = 2**22
+MOST_UNSCREENED_CORPUS = 2**16
+# Below these, the direct screen ends before the corpus could have been sorted or packed.
+LEAST_BOXED_ROWS = 4096
+LEAST_BOXED_PAIRS = 2**28
+LEAST_PRODUCT_WORK = 2**28
+# Packing moves twice the bytes that one pass does, which the direct screen makes for four queries.
+LEAST_PACKING_QUERIES = 9
+# A thread of either screen takes at least 4 rows at once, and of the product at most 32.
+_LEAST_GROUP = 4
+_MOST_GROUP = 32
+GROUP_FACTOR = 1.0
+
+
+def screen_of_corpus(search: Search, m: int, d: int) -> Screen:
+    """The best screen for many queries, or for any number once the corpus is prepared."""
+    if not search.screens or m <= MOST_UNSCREENED_ROWS or d == 0:
+        return None
+    if d <= box_screen.LONGEST_ROW and search.metric.has_box_bound and m >= LEAST_BOXED_ROWS:
+        return "boxes"
+    has_product = search.metric.product is not None and search.params.floor == 0
+    return "product" if has_product and box_screen.LONGEST_ROW < d <= product_screen.LONGEST_ROW else "direct"
+
+
+@lru_cache(maxsize=1024)
+def choose_screen(search: Search, ordinal: int, x: Operand, y: Operand, is_prepared: bool) -> Screen:
+    (items, n, d), m = x.shape, y.shape[1]
+    screen, work = screen_of_corpus(search, m, d), items * n * m * d
+    if screen is None or (work <= MOST_UNSCREENED_WORK and m * d <= MOST_UNSCREENED_CORPUS):
+        return None
+    if screen == "boxes" and not is_prepared:
+        return screen if items * n * m >= LEAST_BOXED_PAIRS and n >= direct_screen.LEAST_WIDE else "direct"
+    if screen == "product" and not is_prepared:
+        has_room = start(search, ordinal, x, y).has_room(items * m * product_screen.packed_row_bytes(d))
+        return screen if has_room and n >= LEAST_PACKING_QUERIES and work >= LEAST_PRODUCT_WORK else "direct"
+    return screen
+
+
+@lru_cache(maxsize=1024)
+def corpus_program(launch: Callable[[Task], None], search: Search, ordinal: int, y: Operand) -> Program:
+    task = start(search, ordinal, y, y)
+    launch(task)
+    return task.program
+
+
+def _balanced_groups(task: Task, k: int) -> Groups:
+    """A bound is moved three times, and the rows of about k groups once. This size makes the two costs equal."""
+    _, _, m, d = task.pairs.sizes
+    row_bytes = max(d, ranking.LANES) * item_bytes(task.search.corpus_type)
+    size = GROUP_FACTOR * math.sqrt(3 * m * item_bytes(task.key_type) / ((k + 2) * row_bytes))
+    return grouped(m, covering(int(size / math.sqrt(2)), _MOST_GROUP, least=_LEAST_GROUP))
+
+
+def _outputs(task: Task, goal: Goal, k: int) -> Outputs:
+    shape, working_type = (task.pairs.items, task.pairs.sizes.n, k), task.search.working_type
+    if goal == "nearest":
+        return Outputs(None, None, task.program.result(shape, working_type), task.program.result(shape, "int64"))
+    radius, offsets = task.given((), "float64"), task.given((), "int64")
+    if goal == "count":
+        return Outputs(radius, offsets, None, None)
+    return Outputs(radius, offsets, task.given((), working_type), task.given((), "int64"))
+
+
+@lru_cache(maxsize=1024)
+def search_program(search: Search, ordinal: int, x: Operand, y: Operand, screen: Screen, goal: Goal, k: int) -> Program:
+    """After the inputs and their lengths it is given the prepared corpus and, for a radius, its `Outputs`."""
+    task = start(search, ordinal, x, y)
+    pairs, (_, _, m, d) = task.pairs, task.pairs.sizes
+    seeds = min(k + search.excludes_self, int(m))
+    corpus, labels, packed_bytes = pairs.y, None, 0
+    screens: list[box_screen.BoxScreen | product_screen.ProductScreen | direct_screen.DirectScreen] = []
+    groups = _balanced_groups(task, k) if screen else Groups(0, 0)
+    if screen == "boxes":
+        boxed = box_screen.BoxScreen(task, box_screen.groups_of(task), box_screen.provide(task, task.given))
+        corpus, labels, groups = boxed.corpus, boxed.boxes.labels, boxed.groups
+        # The nearest few boxes hold most neighbours.
+        seeds = 2 + (2 * seeds >> groups.shift)
+        screens.append(boxed)
+    elif screen == "product":
+        packed_bytes = product_screen.packed_row_bytes(d)
+    ranker = ranking.plan(task, goal, k, groups, seeds)
+    chunks = list(task.chunks(ranker.query_bytes + packed_bytes))
+    if screen == "product":
+        screens.append(product_screen.plan(task, groups, product_screen.provide(task, task.given), chunks[0]))
+    if screen in ("product", "direct"):
+        screens.append(direct_screen.plan(task, groups, pairs.items * m * packed_bytes))
+    space, out = ranker.reserve(chunks[0].items * chunks[0].rows, len(screens) > 1), _outputs(task, goal, k)
+    for chunk in chunks:
+        for turn, one in enumerate(screens or [None]):
+            if one:
+                one.launch(chunk, space)
+            ranker.launch(chunk, corpus, labels, space, out, is_retry=turn > 0)
+    return task.program
