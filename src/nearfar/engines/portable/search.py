@@ -98,7 +98,8 @@ class _Tiles:
 
     def nearest(self, items: _Span, rows: _Span, k: int) -> tuple[Array, Array]:
         arrays, stride, shape = self.arrays, self.stride, (items.length, rows.length, k)
-        keys = ranks = None
+        keys: Array = None
+        ranks: Array = None
         for new_keys, indices, counts in self.keys(items, rows):
             if keys is None:
                 keys, ranks = arrays.full(new_keys, shape, math.inf), arrays.full(indices, shape, _MISSING * stride)
