@@ -49,3 +49,17 @@ def test_a_product_that_fails_only_in_later_rows(metric):
     x[300:], y[100:] = (50 + 1e-3 * random.standard_normal((count, 40)) for count in (200, 400))
     x[450], y[3], y[200] = 0, 0, x[400]
     assert BACKEND.check(OPERATORS["cdist"], x, y, metric=metric)[400, 200] == 0
+
+
+@pytest.mark.parametrize("close_rows", [20, 300], ids=["listed", "too many to list"])
+def test_close_pairs_in_a_backward_product(close_rows):
+    random = np.random.default_rng(0)
+    x, y = 100 + random.standard_normal((2, 450, 33))
+    y[:close_rows] = x[0] + 1e-3 * random.standard_normal((close_rows, 33))
+    x[:close_rows], y[-1] = y[:close_rows] + 1e-4, x[-1]
+    # Only the close pairs have a gradient, so their errors cannot hide among the others' terms.
+    upstream = np.zeros((450, 411))
+    upstream[:close_rows, :close_rows] = 1
+    BACKEND.check(OPERATORS["cdist"], x, y[:411], upstream=upstream)
+    BACKEND.check(OPERATORS["cdist"], x, y)
+    BACKEND.check(OPERATORS["pdist"], y)

@@ -27,6 +27,18 @@ def least_trusted_gap(working_type: str, dot_error: float, square_error: float, 
     return error / allowed + error
 
 
+def least_trusted_summed_gap(working_type: str, roundings: int, later_roundings: int) -> float:
+    """The share of S above which T lets a block's x sum(w) - sum(w y) meet the contract, in the working type.
+
+    A pair's term has size |w| sqrt(T). The two sums' `roundings`, and 4 more for centring and the
+    last steps, each move it by at most u |w| sqrt(S). The weight is within twice the value tolerance,
+    and the block's result then passes through `later_roundings` at its true size.
+    """
+    unit = UNIT_ROUNDOFF[working_type]
+    allowed = GRADIENT_TOLERANCE[working_type] - 2 * VALUE_TOLERANCE[working_type] - later_roundings * unit
+    return ((roundings + 4) * unit / allowed) ** 2
+
+
 def largest_trusted_cosine(working_type: str) -> float:
     """Equal unit rows give a product within the tolerance of 1, so one below this is not theirs."""
     return 1 - 2 * VALUE_TOLERANCE[working_type]

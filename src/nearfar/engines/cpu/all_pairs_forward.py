@@ -21,7 +21,7 @@ from nearfar.engines.cpu.kernel import Call
 from nearfar.engines.cpu.matrices import FULL, MIRRORED, Entries, Rows, Sizes, copy_transposed
 from nearfar.engines.cpu.memory import stack_rows
 from nearfar.engines.cpu.registers import Operand, Register, first_lanes, least, most, where
-from nearfar.engines.cpu.tiles import STRIP_ROWS, Panels, Tiles, find_centre, panel_rows, strip_slots
+from nearfar.engines.cpu.tiles import STRIP_ROWS, Panels, Tiles, find_centre, panel_rows, plain_readers, strip_slots
 from nearfar.metrics.definition import Metric, Product
 
 # The most columns in a run: a strip's totals then take a third of the L1 cache.
@@ -187,7 +187,7 @@ class _Forward:
             if centre:  # the direct tile's is zero
                 find_centre(
                     centre,
-                    lambda row: lambda k, mask: (source[row] + k).load(mask),
+                    plain_readers(source),
                     where(method == PRODUCT, count, 0),
                     self.sizes.d,
                 )

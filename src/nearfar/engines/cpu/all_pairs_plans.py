@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from nearfar.engines import bounds
 from nearfar.engines.cpu import all_pairs_backward as backward
 from nearfar.engines.cpu import all_pairs_forward as forward
-from nearfar.engines.cpu import host
+from nearfar.engines.cpu import backward_blocks, host
+from nearfar.engines.cpu.backward_sides import MOST_BLOCK_ROWS
 from nearfar.engines.cpu.costs import cycles_per_vector
 from nearfar.engines.cpu.kernel import encode_plan
 from nearfar.engines.cpu.matrices import FULL, Sizes
@@ -30,8 +31,8 @@ _LEAST_PRODUCT_LENGTH = 24
 _LARGEST_GUARD = 0.8
 # Cycles to pack one vector, and to finish and store one.
 _PACK_CYCLES, _FINISH_CYCLES = 4, 8
-# Blocks whose gradients are added one after another. With a block's own sums, under 1000 roundings.
-_LONGEST_TURNS = 512
+# Blocks whose gradients are added one after another. With a block's own sums, under 700 roundings.
+_LONGEST_TURNS = 256
 
 
 class Plan(NamedTuple):
@@ -157,9 +158,9 @@ def _turns(sizes: Sizes, block_rows: int, block_columns: int) -> tuple[list[back
 
 def plan_backward(job: Job, sizes: Sizes, team_size: int, grad_strides: tuple[int, ...]) -> Plan:
     slices = ceiling(sizes.d, host.lane_count(job.working_type))
-    row_bytes, tile = 2 * slices * host.VECTOR_BYTES, backward.TILE_ROWS
+    row_bytes, tile = 2 * slices * host.VECTOR_BYTES, backward_blocks.TILE_ROWS
     team_size = max(1, min(team_size, _SCRATCH_BYTES // (2 * tile * row_bytes)))
-    most = min(backward.MOST_BLOCK_ROWS, min(_SCRATCH_BYTES // team_size, _COLUMN_BYTES) // (2 * row_bytes))
+    most = min(MOST_BLOCK_ROWS, min(_SCRATCH_BYTES // team_size, _COLUMN_BYTES) // (2 * row_bytes))
     if min(sizes.n, sizes.m) < _BLOCK_ROWS:  # packing is much of the work, and should stay in the L2 cache
         most = min(most, max(_RUN_BYTES // row_bytes, min(sizes.n, sizes.m)))
     task_batches, item_tasks = _tasks_per_item(sizes, team_size, backward_cycles(job, sizes))
@@ -179,11 +180,15 @@ def plan_backward(job: Job, sizes: Sizes, team_size: int, grad_strides: tuple[in
         (ceiling(count * host.VECTOR_BYTES, host.CACHE_LINE) | 1) * host.CACHE_LINE
         for count in (block_rows, block_columns)
     )
-    offsets = scratch_offsets(*[slices * x_slice] * 2, *[slices * y_slice] * 2)
+    offsets = scratch_offsets(*[slices * x_slice] * 2, *[slices * y_slice] * 2, slices * host.VECTOR_BYTES)
     item_tasks = len(turns) // 2
+    tries_product = (
+        backward_blocks.has_product(job.metric) and sizes.d >= _LEAST_PRODUCT_LENGTH and short >= _BLOCK_ROWS
+    )
     blocking = backward.Blocking(
         grad_strides[0],
         grad_strides[1],
+        backward_blocks.PRODUCT if tries_product else backward_blocks.FAST,
         task_batches,
         item_tasks,
         len(taken),
@@ -195,5 +200,7 @@ def plan_backward(job: Job, sizes: Sizes, team_size: int, grad_strides: tuple[in
     )
     tasks = ceiling(sizes.batches, task_batches) * item_tasks
     copies = ceiling(taken[0], _LONGEST_TURNS), ceiling(taken[first_column_counter], _LONGEST_TURNS)
-    encoded = encode_plan(tasks, job.params, (*sizes, *blocking), turns)
+    later_roundings = MOST_BLOCK_ROWS + _LONGEST_TURNS
+    guard = bounds.least_trusted_summed_gap(job.working_type, backward_blocks.product_roundings(), later_roundings)
+    encoded = encode_plan(tasks, job.params, (*sizes, *blocking), turns, guard)
     return Plan(encoded, min(team_size, tasks), offsets[-1], sizes.batches * len(taken), copies)

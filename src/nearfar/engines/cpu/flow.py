@@ -107,5 +107,5 @@ def true_lanes_of(masks: list[Register]) -> Iterator[tuple[Register, Register]]:
             yield group * (64 // lanes) + bit // lanes, bit % lanes
 
 
-def _joined_bits(masks: list[Register]) -> Register:
+def _joined_bits(masks: list[Register]) -> Operand:
     return reduce(operator.or_, (mask.lane_bits() << i * (mask.lanes or 1) for i, mask in enumerate(masks)))

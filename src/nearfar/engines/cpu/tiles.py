@@ -53,6 +53,10 @@ def product_roundings(working_type: str, d: int) -> tuple[int, int]:
     return min(d, chunk) + min(d // chunk, chain) + segments, 3 + d // 2 if in_float64 else 5
 
 
+def plain_readers(rows: Rows) -> Callable[[Register], Reader]:
+    return lambda row: lambda k, mask: (rows[row] + k).load(mask)
+
+
 def find_centre(centre: Pointer, reader: Callable[[Register], Reader], count: Register, d: Register) -> None:
     """The mean of some of `count` rows, evenly spaced, their non-finite coordinates aside."""
     step = most(count // _CENTRE_ROWS, 1)
