@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton.language.extra import libdevice
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -90,5 +91,7 @@ def install(patch):
     patch.setattr(InterpreterBuilder, "create_dot", _dot)
     patch.setattr(InterpreterBuilder, "create_fma", _fma)
     patch.setattr(InterpreterBuilder, "cast_impl", _with_rounded_bfloat16(InterpreterBuilder.cast_impl))
+    # Its checks for integer overflow fire only in debug mode, and cost a third of the time.
+    patch.setattr(TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *operands: None)
     # The interpreter patches the language again at every call within a kernel, which is most of its time.
     patch.setattr(interpreter.InterpretedFunction, "__call__", lambda self, *args, **kw: self.rewrite()(*args, **kw))

@@ -179,14 +179,19 @@ def measure_plane(pairs: Pairs) -> Length:
     return Length(sum(padded_rows(pairs)))
 
 
+def launch_centre(pairs: Pairs, centre: Buffer) -> None:
+    """Of y, for each batch item."""
+    count = pairs.items * ceil_div(pairs.sizes.d, _CENTRE_DEPTH.value)
+    pairs.program.launch(find_centre, count, (pairs.y.buffer, centre), pairs.y.strides, pairs.sizes)
+
+
 def launch_packing(pairs: Pairs, half_type: str, width: int, counters: Buffer | None = None) -> tuple[Packed, Packed]:
     """Packs x and y into rows of `width` coordinates. It also clears two `counters`, which spares a launch."""
     program, job, d = pairs.program, pairs.job, pairs.sizes.d
     centre = None
     if pairs.formula().is_gap:
         centre = program.scratch(pairs.items * d, job.working_type)
-        count = pairs.items * ceil_div(d, _CENTRE_DEPTH.value)
-        program.launch(find_centre, count, (pairs.y.buffer, centre), pairs.y.strides, pairs.sizes)
+        launch_centre(pairs, centre)
 
     x_rows, y_rows = padded_rows(pairs)
     type_name, halves = ("float64", 1) if job.working_type == "float64" else (half_type, 2)
