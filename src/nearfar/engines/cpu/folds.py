@@ -7,7 +7,7 @@ does not grow with d. Results go to buffers with one item for each pair.
 
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -118,7 +118,25 @@ class Along:
             with short:
                 self._fold_short(reading, pairs, coordinates)
             with long:
-                self._fold_long(reading, pairs, coordinates, self.sums)
+                if self.spacings and reading.scales is None and self.locate(unify(0)[0])[1] is None:
+                    self._fold_halves(reading, pairs, coordinates)
+                else:
+                    self._fold_long(reading, pairs, coordinates, self.sums)
+
+    def _fold_halves(self, reading: Pass, pairs: Range, coordinates: Range) -> None:
+        """One stream leaves memory bandwidth unused, so rows without a y are read from both halves at once."""
+        lanes, zero = reading.formulas.lanes, reading.formulas.zero
+        half = (pairs[1] - pairs[0]) // (2 * lanes) * lanes
+        both = replace(
+            reading,
+            terms=lambda first, second, scales: (
+                reading.terms(first, zero, scales) + reading.terms(second, zero, scales)
+            ),
+            results=[*reading.results, *(result + half for result in reading.results)],
+        )
+        two_rows = Along(lambda pair: (self.locate(pair)[0], self.locate(pair + half)[0]))
+        two_rows._fold_long(both, (pairs[0], pairs[0] + half), coordinates, self.sums // 2)
+        self._fold_long(reading, (pairs[0] + 2 * half, pairs[1]), coordinates, self.sums)
 
     def _fold_short(self, reading: Pass, pairs: Range, coordinates: Range) -> None:
         formulas, lanes, (start, stop) = reading.formulas, reading.formulas.lanes, coordinates
@@ -159,7 +177,7 @@ def _fold_row(reading: Pass, x: Pointer, y: Pointer | None, scales: Values, coor
     lanes, (start, stop) = reading.formulas.lanes, coordinates
     sums = min(sums, 6 // len(reading.results))  # more would not fit 16 registers
     rounds = (stop - start) // (sums * lanes)
-    # One long stream leaves memory bandwidth unused, so half of the sums start in the middle.
+    # For the reason given in `_fold_halves`, half of the sums over one long row start in its middle.
     is_split, half = (
         (rounds * sums * host.VECTOR_BYTES >= _LONG_STREAM_BYTES) & (y is None and sums == 4),
         sums // 2 * lanes,
