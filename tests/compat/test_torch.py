@@ -189,6 +189,17 @@ def test_normalize_where_the_norm_or_its_square_is_out_of_range(size):
     assert_close(drop_ins.normalize(size * torch.tensor([[3.0, 4.0]]), eps=1e-30), torch.tensor([[0.6, 0.8]]))
 
 
+@pytest.mark.parametrize("p", [1, 2, 3])
+@pytest.mark.parametrize("route", [lambda f: f, lambda f: torch.compile(f, backend="aot_eager", fullgraph=True)])
+def test_normalize_where_the_norm_overflows_on_every_route(p, route):
+    x = torch.tensor([[3e38, -3e38, 1.5e38], [3.0, -3.0, 1.5]], requires_grad=True)
+    exact, upstream = x.detach().double().requires_grad_(), torch.tensor([[1e30, 0, 0], [1, 0, 0]])
+    out, expected = route(lambda rows: drop_ins.normalize(rows, p))(x), F.normalize(exact, p)
+    assert_close(out, expected.float())
+    (found,), (wanted,) = torch.autograd.grad(out, x, upstream), torch.autograd.grad(expected, exact, upstream.double())
+    assert_close(found, wanted.float(), rtol=1e-4, atol=0)
+
+
 @pytest.mark.parametrize("eps", [1e-12, 9.0])
 def test_normalize_has_higher_and_batched_derivatives(eps):
     def function(x):

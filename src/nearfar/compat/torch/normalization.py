@@ -27,9 +27,21 @@ from nearfar.metrics.angles import COSINE_SIMILARITY
 from nearfar.operators.schema import Description, Operand, Spec, described
 
 
+def _may_overflow(x: Tensor, norms: Tensor) -> bool:
+    """Only an ordinary CPU tensor can be asked without a wait or a graph break."""
+    if x.dtype is torch.float16:
+        return False
+    return is_dynamo_compiling() or not (x.is_cpu and is_ordinary(x, None)) or bool(norms.isinf().any())
+
+
 def _divided(x: Tensor, plan: NormPlan, eps: float) -> Array:
     # The norm stays unrounded: in a half type it might overflow, and eps would vanish.
-    quotient, dtype = x / unrounded_norm(x, plan).clamp_min(eps), autocast_dtype(x.dtype, x)
+    norms = unrounded_norm(x, plan)
+    if _may_overflow(x, norms):
+        # A vector whose norm overflows is shrunk first. What that flushes to zero is zero in the result too.
+        x = x * torch.ones_like(norms, dtype=plan.dtype).masked_fill(norms.isinf(), torch.finfo(plan.dtype).tiny)
+        norms = unrounded_norm(x, plan)
+    quotient, dtype = x / norms.clamp_min(eps), autocast_dtype(x.dtype, x)
     return quotient if quotient.dtype is dtype else quotient.to(dtype)
 
 
