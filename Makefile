@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# Or benchmarks.search, benchmarks.drop_ins or benchmarks.waiting.
+BENCH ?= benchmarks
 
 # One environment for the demo, which needs no PyTorch, and one for everything else.
 DEMO := .venv-demo
@@ -19,7 +21,7 @@ lint: $(DEV)/installed
 	$(DEV)/bin/lint-imports
 
 bench: $(DEV)/peers-installed
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(DEV)/bin/python -m benchmarks $(ARGS)
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(DEV)/bin/python -m $(BENCH) $(ARGS)
 
 $(DEMO)/installed: requirements/demo.txt pyproject.toml
 	$(PYTHON) -m venv $(DEMO)
