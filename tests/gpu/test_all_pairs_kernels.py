@@ -142,7 +142,9 @@ def test_without_room_for_copies_the_inputs_are_read_in_place(gpu, launched, mon
     assert launched <= {"direct_pairs", "direct_slopes", "sum_partials"}
 
 
-def test_equal_rows_in_different_layouts_are_at_cosine_distance_zero(gpu):
-    (x,) = sample((33, 40)).arrays("float64")
-    out = gpu.call(CDIST, gpu.array(x, "float64"), gpu.array(np.asfortranarray(x), "float64"), metric="cosine")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("shape", [(9, 10), (9, 70), (33, 40)], ids=["tiny tile", "deep tile", "product"])
+def test_equal_rows_in_different_layouts_are_at_cosine_distance_zero(gpu, shape, dtype):
+    (x,) = sample(shape).arrays(dtype)
+    out = gpu.call(CDIST, gpu.array(x, dtype), gpu.array(np.asfortranarray(x), dtype), metric="cosine")
     assert not to_float64(out).diagonal().any()

@@ -88,3 +88,9 @@ def test_a_gradient_follows_the_memory_order_of_its_input(gpu):
     gpu.check(PAIRED, x, y, axis=1)
     inputs = gpu.array(x), gpu.array(y)
     assert gpu.differentiate(PAIRED, inputs, {"axis": 1})[1][0].stride() == inputs[0].stride()
+
+
+@pytest.mark.parametrize("shape", [(3, 70), (70, 300), (2, 15_001)], ids=str)
+def test_equal_rows_in_different_layouts_are_at_cosine_distance_zero(gpu, shape):
+    (x,) = sample(shape).arrays()
+    assert not gpu.call(PAIRED, gpu.array(x), gpu.array(np.asfortranarray(x)), metric="cosine").any()

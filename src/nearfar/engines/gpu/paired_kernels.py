@@ -19,6 +19,7 @@ from nearfar.engines.gpu.sums import (
     needed_scales,
     repeated,
     store_state,
+    sum_lanes,
     sweep,
     unit_scales,
     working_params,
@@ -127,7 +128,7 @@ def merge_segments(
         exists &= tl.load(is_scaled + row, exists, 0) != 0
     is_part = exists & (segment < segments)
     totals, sizes = load_state(parts + row * segments + segment, count * segments, is_part, METRIC)
-    totals = [tl.sum(tl.where(is_part, total, 0.0), 1, keep_dims=True) for total in totals]
+    totals = [sum_lanes(tl.where(is_part, total, 0.0), METRIC.is_angle) for total in totals]
     scales = ()
     if AGAIN:
         scales = load_state(state + row, count, exists, METRIC)[1]

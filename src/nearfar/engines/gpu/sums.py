@@ -31,7 +31,7 @@ class Rows(NamedTuple):
 
 @dataclass(frozen=True)
 class Walk:
-    """How a block moves along the coordinates: `depth` at a time, on its axis number `axis`."""
+    """How a block moves along the coordinates: `depth` at a time, on its last axis, number `axis`."""
 
     depth: int
     axis: int
@@ -39,7 +39,7 @@ class Walk:
     unroll: int = 1
     length: int = 0  # of a row that is short enough to unroll whole
     reads_ahead: bool = False  # whether a step loads for the next
-    in_order: bool = False  # whether the lanes, on the last of two axes, are added in one order whatever their layout
+    in_order: bool = False  # whether the lanes are added in one order whatever their layout, as an angle's always are
 
 
 def walk(job: Job, length: int, depth: int, axis: int) -> Walk:
@@ -162,6 +162,18 @@ def _add_span(
 
 
 @jit
+def sum_lanes(lanes: Block, IN_ORDER: tl.constexpr) -> Block:
+    """Over the last axis. `tl.sum` adds in an order that follows the block's layout.
+
+    An angle's three totals can each have another layout, and equal rows need them equal to the bit.
+    """
+    total = tl.sum(lanes, -1, keep_dims=True)
+    if IN_ORDER:
+        total = tl.reshape(_pairwise(tl.reshape(lanes, (total.numel, lanes.numel // total.numel))), total.shape)
+    return total
+
+
+@jit
 def sweep(
     pair: Blocks,
     start: Block,
@@ -200,7 +212,7 @@ def sweep(
     else:
         totals, sizes = _add_span(totals, sizes, pair, (start, stop, lanes), scales, params, METRIC, WALK, TOTALS)
     if WALK.depth > 1:
-        totals = [_pairwise(one) if WALK.in_order else tl.sum(one, WALK.axis, keep_dims=True) for one in totals]
+        totals = [sum_lanes(total, WALK.in_order or METRIC.is_angle) for total in totals]
         sizes = [fold_sizes(size, WALK.axis, METRIC) for size in sizes]
     return totals, sizes
 
