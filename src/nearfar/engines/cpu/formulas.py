@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from nearfar.engines.cpu import host, registers
-from nearfar.engines.cpu.power import power
+from nearfar.engines.cpu.power import power, term_power
 from nearfar.engines.cpu.registers import FLOATS, Operand, Register, where
 from nearfar.metrics.binding import bind
 from nearfar.metrics.definition import Fold, Metric, Params, Values
@@ -51,6 +51,12 @@ class LaneOps:
         return like.like(single if like.element == FLOATS["float32"] else double)
 
 
+class _TermOps(LaneOps):
+    """For what is worked out for every coordinate."""
+
+    power = staticmethod(term_power)
+
+
 def _add(first: Register, second: Register) -> Any:
     return first + second
 
@@ -86,7 +92,8 @@ class Formulas:
         return Formulas(self.metric, self.working_type, Params(*map(self.zero.like, Params())))
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return on_lanes(function)(*arguments, self.params)
+        ops = _TermOps if function in (self.metric.terms, self.metric.slopes) else LaneOps
+        return bind(function, {"ops": ops})(*arguments, self.params)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         function = getattr(self.metric, name, None) or getattr(self.metric.scaling, name)

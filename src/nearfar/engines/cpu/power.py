@@ -75,22 +75,48 @@ def _small_integer_as_float(integer: Register, like: Register, form: _Format) ->
     return result
 
 
-def power(base: Register, exponent: Register) -> Register:
-    """For base >= 0 and a scalar exponent != 0. A result below the normal range is 0."""
-    form = _SINGLE if base.element == FLOATS["float32"] else _DOUBLE
-    parts = Variable(base), Variable(base)
-    # Read as normal numbers, 0 is tiny and infinity and NaN are huge, which a power of 1 or more keeps so.
-    with either(exponent >= 1.0) as branches:
-        for branch, log2 in zip(branches, (_log2, _any_log2), strict=True):
-            with branch:
-                parts[0].value, parts[1].value = log2(base, form)
-    whole, rest = (part.value for part in parts)
-    logarithm = exponent * (whole + rest)
-    rounder = _rounder(base, form)
+def _exp2(exponent: Register, whole: Register, rest: Register, form: _Format) -> tuple[Register, Register, Register]:
+    """exponent * (whole + rest); a whole number near it, in low bits; and 2 to the power of what is left."""
+    logarithm, rounder = exponent * (whole + rest), _rounder(whole, form)
     rounded = logarithm + rounder
     # Subtracting the large part first keeps the error independent of the result's size.
     fraction = (exponent * whole - (rounded - rounder)) + exponent * rest
-    mantissa = 1.0 + fraction * _polynomial(_fit(_exp_series, form.exp_degree, -0.5, 0.5), fraction)
-    result = (mantissa.bits() + (rounded.bits() << form.fraction_bits)).cast("bitcast", base.element)
-    result = where(logarithm < float(form.largest_exponent), result, base + math.inf)
-    return where(logarithm < 2.0 - form.largest_exponent, 0.0, result)
+    return (
+        logarithm,
+        rounded.bits(),
+        1.0 + fraction * _polynomial(_fit(_exp_series, form.exp_degree, -0.5, 0.5), fraction),
+    )
+
+
+def _format_of(base: Register) -> _Format:
+    return _SINGLE if base.element == FLOATS["float32"] else _DOUBLE
+
+
+def _shifted(mantissa: Register, places: Register, form: _Format) -> Register:
+    result: Register = (mantissa.bits() + (places << form.fraction_bits)).cast("bitcast", mantissa.element)
+    return result
+
+
+def power(base: Register, exponent: Register) -> Register:
+    """For base >= 0 and a scalar exponent != 0."""
+    form = _format_of(base)
+    logarithm, places, mantissa = _exp2(exponent, *_any_log2(base, form), form)
+    # In two steps, so that the result may be subnormal, or overflow.
+    result = _shifted(mantissa, places >> 1, form) * _shifted(base.like(1.0), places - (places >> 1), form)
+    result = where(logarithm < 1.5 * form.largest_exponent, result, logarithm + math.inf)
+    return where(logarithm < -1.5 * form.largest_exponent, 0.0, result)
+
+
+def term_power(base: Register, exponent: Register) -> Register:
+    """`power`, but with an exponent of 1 or more a subnormal result is 0, which a scaled sum can spare."""
+    form, result = _format_of(base), Variable(base)
+    with either(exponent >= 1.0) as (quickly, in_full):
+        with quickly:
+            # Read as normal numbers, 0 is tiny and infinity and NaN are huge, and such a power keeps them so.
+            logarithm, places, mantissa = _exp2(exponent, *_log2(base, form), form)
+            finite = where(logarithm < 2.0 - form.largest_exponent, 0.0, _shifted(mantissa, places, form))
+            result.value = where(logarithm < float(form.largest_exponent), finite, base + math.inf)
+        with in_full:
+            result.value = power(base, exponent)
+    value: Register = result.value
+    return value
