@@ -11,7 +11,6 @@ from functools import partial
 from unittest import mock
 
 import torch
-import torch._inductor.config
 import triton
 from sklearn.datasets import load_digits
 
@@ -174,7 +173,6 @@ def _row(work: Work, bytes_per_second: float) -> list[str]:
 
 def _warm_up(work: Work) -> None:
     """Fills the compilers' disk caches."""
-    torch._inductor.config.compile_threads = 1
     calls = _calls(work, _inputs(work))
     if work.backward and math.prod(work.shapes[0]) * work.shapes[-1][-2] > _LARGEST_SHARED:
         del calls["PyTorch"]
@@ -195,9 +193,10 @@ def main() -> None:
         name: [work for work in GROUPS[name] if re.search(options.match, str(work))] for name in options.group or GROUPS
     }
 
-    # Compiling takes far longer than timing, so it is done side by side, before this process opens the device.
-    with multiprocessing.get_context("fork").Pool(min(os.cpu_count(), 16)) as pool:
-        pool.map(_warm_up, [work for works in groups.values() for work in works], chunksize=1)
+    # Compiling takes far longer than timing, so rows are compiled side by side. An error there recurs below.
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    with multiprocessing.get_context("spawn").Pool(min(os.cpu_count(), 16)) as pool:
+        pool.map_async(_warm_up, [work for works in groups.values() for work in works], chunksize=1).wait()
     bytes_per_second = bandwidth()
     print(
         f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, Triton {triton.__version__}; "
