@@ -70,6 +70,7 @@ class Formula:
         self.sizes = scaling and bound(scaling.sizes)
         self.scales = scaling and bound(scaling.scales)
         self.suspect = scaling and scaling.suspect and bound(scaling.suspect)
+        self.no_size = scaling and scaling.fold.start
         self.is_extreme = scaling is not None and scaling.suspect is None
         self.folds_smallest = scaling is not None and scaling.fold is Fold.SMALLEST
 

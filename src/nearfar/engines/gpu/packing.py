@@ -28,6 +28,7 @@ _SAMPLES = tl.constexpr(128)
 _CENTRE_DEPTH = tl.constexpr(32)
 # Elements in a tile: 8 for each thread.
 _TILE = 1024
+# A warp's widest read of 16-bit halves.
 _MOST_DEPTH = 256
 # Each packed row has three numbers, each kind in a plane of its own.
 SQUARE = tl.constexpr(0)

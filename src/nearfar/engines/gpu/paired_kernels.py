@@ -133,8 +133,7 @@ def merge_segments(
     if AGAIN:
         scales = load_state(state + row, count, exists, METRIC)[1]
     elif METRIC.scale_count > 0:
-        NO_SIZE: tl.constexpr = float("inf") if METRIC.folds_smallest else 0.0
-        sizes = [fold_sizes(tl.where(is_part, size, NO_SIZE), 1, METRIC) for size in sizes]
+        sizes = [fold_sizes(tl.where(is_part, size, METRIC.no_size), 1, METRIC) for size in sizes]
         is_suspect = exists if METRIC.is_extreme else METRIC.suspect(totals, params)
         scales, needs_scales = needed_scales(is_suspect, sizes, params, METRIC)
         tl.store(is_scaled + row, needs_scales.to(tl.int32), exists)

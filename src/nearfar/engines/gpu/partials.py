@@ -8,6 +8,7 @@ from nearfar.engines.gpu.programs import Buffer, Length, Program
 
 # Elements that a program loads at once: enough loads in flight to hide the latency of memory.
 _TILE = 2048
+# Many small partials are shared among a program's threads, as there are too few programs to share them.
 _MOST_AT_ONCE = 128
 
 

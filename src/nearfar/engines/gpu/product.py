@@ -39,6 +39,7 @@ class Tile:
 SHORT_TILE = Tile(128, 64, 32, 4, 3)
 LONG_TILE = Tile(128, 128, 64, 8, 3)
 LONGEST_SHORT_ROW = 384
+# Two float64 sums for each pair fill the registers at this size.
 DOUBLE_TILE = Tile(64, 64, 16, 4, 3)
 # Past this many steps, the roundings of the total would outweigh those of the tensor cores.
 MOST_PLAIN_STEPS = 32

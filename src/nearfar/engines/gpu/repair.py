@@ -21,6 +21,7 @@ from nearfar.engines.gpu.tiles import Pairs, item_start, locate, result_size, st
 
 # A listed pair costs about this many pairs of a direct tile.
 LISTED_COST = 24
+# Of one input, in a step through the list. More would cost the occupancy that hides its scattered loads.
 LIST_TILE_BYTES = 8192
 MOST_LIST_DEPTH = 128
 # Programs for each processor that take turns at the dense tiles.

@@ -131,7 +131,6 @@ def _add_span(
     if WALK.reads_ahead:
         x_next = _coordinates(x, start + lanes, start < stop, shape, METRIC.dtype)
         y_next = _coordinates(y, start + lanes, start < stop, shape, METRIC.dtype)
-    NO_SIZE: tl.constexpr = float("inf") if METRIC.folds_smallest else 0.0
     for first in tl.range(start, stop, WALK.depth, loop_unroll_factor=WALK.unroll):
         k = first + lanes
         is_inside = k < stop if WALK.depth > 1 else True
@@ -152,7 +151,7 @@ def _add_span(
             found = METRIC.sizes(x_values, y_values, params)
             folded: Blocks = ()
             for place in tl.static_range(len(sizes)):
-                size = tl.where(is_inside, found[place], NO_SIZE)
+                size = tl.where(is_inside, found[place], METRIC.no_size)
                 if METRIC.folds_smallest:
                     folded += (arithmetic.minimum(sizes[place], size),)
                 else:
@@ -197,8 +196,7 @@ def sweep(
     if TOTALS:
         totals = [tl.zeros_like(term) for term in METRIC.terms(x_blank, y_blank, scales, params)]
     if SIZES:
-        NO_SIZE: tl.constexpr = float("inf") if METRIC.folds_smallest else 0.0
-        sizes = [tl.full(size.shape, NO_SIZE, size.dtype) for size in METRIC.sizes(x_blank, y_blank, params)]
+        sizes = [tl.full(size.shape, METRIC.no_size, size.dtype) for size in METRIC.sizes(x_blank, y_blank, params)]
     if TOTALS and WALK.chunk > 0:
         parts = totals
         for first in range(start, stop, WALK.chunk):

@@ -20,6 +20,7 @@ _unit_slope = bound(angles.unit_slope)
 
 # A row's numbers lie together: its scale, the reciprocal of that, its unit factor and its square.
 NUMBERS = tl.constexpr(4)
+# Elements in a tile, 8 for each thread, and the most of them in one row.
 _TILE = 1024
 _MOST_DEPTH = 256
 
