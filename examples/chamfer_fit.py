@@ -11,7 +11,7 @@ from matplotlib import pyplot
 
 import nearfar as nf
 
-SHOWN_STEPS = (0, 20, 60, 300)
+SHOWN_STEPS = (0, 15, 40, 300)
 
 
 def trefoil(count):
@@ -23,7 +23,7 @@ def trefoil(count):
 def main(picture="chamfer_fit.png"):
     torch.manual_seed(0)
     target = trefoil(5000)
-    points = torch.randn(2000, 3, requires_grad=True)
+    points = (2 * torch.randn(2000, 3)).requires_grad_()
     optimizer = torch.optim.Adam([points], lr=0.03)
     figure, panels = pyplot.subplots(1, len(SHOWN_STEPS), figsize=(8, 2.3), layout="constrained")
 

@@ -17,7 +17,11 @@ import nearfar as nf
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
-QUESTIONS = ["How do I delete a folder and everything in it?", "pick an item by chance", "Is this year a leap year?"]
+QUESTIONS = [
+    "How do I delete a folder and everything in it?",
+    "Do two files hold the same?",
+    "Is this year a leap year?",
+]
 NEAR_DUPLICATE = 0.95
 
 

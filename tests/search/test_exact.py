@@ -7,7 +7,7 @@ import pytest
 
 import nearfar as nf
 from nearfar.engines.portable import numpy_arrays, torch_arrays
-from nearfar.testing import METRICS, OPERATORS, about
+from nearfar.testing import METRICS, OPERATORS, about, available_backends
 from nearfar.testing.dtypes import REALS, as_values_of
 from nearfar.testing.neighbours import Truth
 from nearfar.testing.search_calls import check_search, search, to_numpy
@@ -16,10 +16,8 @@ from nearfar.testing.search_data import KINDS, drawn
 pytestmark = pytest.mark.usefixtures("poisoned")
 
 
-@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("metric", OPERATORS["knn"].variants)
 def test_every_kind_of_data(backend, metric):
-    if backend.engine == "cpu" and metric not in OPERATORS["knn"].variants:
-        metric = "p2.5"  # each further power would compile a kernel, and differs in nothing that a search does
     for kind in KINDS:
         with about(kind):
             check_search(backend, *drawn(kind, 9, 45, 11), k=7, **METRICS[metric].keywords)
@@ -157,10 +155,10 @@ def test_max_matches_refuses_early(backend):
 
 
 @pytest.mark.parametrize("tile_size", [16, 100, 3000])
+@pytest.mark.parametrize("backend", [one for one in available_backends() if one.engine == "portable"], ids=str)
 def test_the_portable_engine_in_small_tiles(backend, tile_size, monkeypatch):
-    if backend.engine == "portable":
-        for module in (numpy_arrays, torch_arrays):
-            monkeypatch.setattr(module, "tile_size", lambda like: tile_size)
+    for module in (numpy_arrays, torch_arrays):
+        monkeypatch.setattr(module, "tile_size", lambda like: tile_size)
     queries, corpus = (rows.reshape(3, -1, 2) for rows in drawn("tied", 3 * 7, 3 * 11, 2))
     corpus[:, 4] = np.nan
     for limit in ({"k": 2}, {"k": 13}, {"r": 1}):

@@ -146,18 +146,3 @@ def test_a_traced_graph_can_be_differentiated_later():
     graph = make_fx(lambda x, y: nf.knn(x, y, k=2).values)(torch.zeros(6, 2).double(), torch.zeros(7, 2).double())
     inputs = points(6, 2), points(7, 2)
     torch.testing.assert_close(with_gradients(graph, inputs), with_gradients(lambda x, y: nf.knn(x, y, k=2)[0], inputs))
-
-
-def test_an_exported_search_keeps_ties_padding_and_nan_rows():
-    class Model(torch.nn.Module):
-        def forward(self, x, y, lengths):
-            return nf.knn(x, y, "cityblock", k=4, corpus_lengths=lengths)
-
-    inputs, lengths = (points(2, 6, 2).round(), PADDED[1].round()), torch.tensor(Y_LENGTHS)
-    inputs[1][1, 0] = math.nan
-    exported = torch.export.export(Model(), (*inputs, lengths)).module()
-    assert_same_bits(exported(*inputs, lengths), Model()(*inputs, lengths))
-    found = (
-        with_gradients(lambda *rows, one=one: finite(one(*rows, lengths)[0]), inputs) for one in (exported, Model())
-    )
-    torch.testing.assert_close(*found)

@@ -10,7 +10,9 @@ from torch.export import Dim
 
 import nearfar as nf
 from nearfar.compat import caffe2
-from nearfar.testing import METRICS
+from nearfar.testing import METRICS, OPERATORS
+from nearfar.testing.search import SEARCHES
+from nearfar.testing.search_calls import assert_same_bits
 
 
 class Model(torch.nn.Module):
@@ -45,6 +47,10 @@ def with_gradients(function, inputs):
     return out, torch.autograd.grad(out.sin().sum(), inputs)
 
 
+# The searches take seconds each to export, and have sharper tests below.
+@pytest.mark.parametrize(
+    "call", [name for name, operator in OPERATORS.items() if operator not in SEARCHES], indirect=True
+)
 def test_every_operator(call):
     first = call.inputs(torch.float32)
     program = exported(call.function, first, dynamic=[0])
@@ -53,6 +59,32 @@ def test_every_operator(call):
     expected = with_gradients(call.function, longer)
     torch.testing.assert_close(with_gradients(lambda *inputs: program.module()(inputs), longer), expected)
     torch.testing.assert_close(on_onnx_runtime(program, longer), [expected[0]])
+
+
+def test_knn_keeps_ties_padding_and_nan_rows():
+    def function(x, y, lengths):
+        return tuple(nf.knn(x, y, "cityblock", k=9, corpus_lengths=lengths))
+
+    shapes = ({1: Dim.DYNAMIC}, {1: Dim.DYNAMIC}, {})
+    example = torch.randn(2, 5, 3), torch.randn(2, 4, 3), torch.tensor([4, 1])
+    program = torch.export.export(Model(function), (example,), dynamic_shapes=(shapes,))
+    assert libraries(program) == {"aten"}
+    x, y, lengths = torch.randn(2, 6, 3).round(), torch.randn(2, 30, 3).round(), torch.tensor([30, 7])
+    y[:, 0], y[:, 3, 0], y[1, 7:] = math.nan, math.inf, math.nan
+    assert_same_bits(on_onnx_runtime(program, [x, y, lengths]), function(x, y, lengths))
+    found, expected = (
+        with_gradients(lambda x, y, one=one: one((x, y, lengths))[0][..., :5], [x, y])
+        for one in (program.module(), Model(function))
+    )
+    torch.testing.assert_close(found, expected)
+
+
+def test_chamfer():
+    inputs = [torch.randn(6, 3), torch.randn(7, 3)]
+    program = exported(nf.chamfer, inputs)
+    assert libraries(program) == {"aten"}
+    found = with_gradients(lambda *inputs: program.module()(inputs), inputs)
+    torch.testing.assert_close(found, with_gradients(nf.chamfer, inputs))
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "chebyshev", "cosine", "p0.5", "p1.5"])

@@ -79,12 +79,12 @@ class SearchCall:
         (count, rows, d), corpora = plan.queries, plan.corpus[0]
         lengths = plan.arranged(framework, lengths[..., None, None], (count, plan.folded, 1))
         if plan.folded != 1:
-            is_padding = (self._arange(plan.n) >= lengths).reshape((count, rows))
-            order = framework.astype(is_padding, "int32").argsort(stable=True)
-            sources = (order + self._arange(count)[:, None] * rows).reshape(-1)
+            is_real = (self._arange(plan.n) < lengths).reshape((count, rows))
+            so_far, lengths = is_real.cumsum(-1), is_real.sum(-1)[:, None]
+            places = framework.xp.where(is_real, so_far - 1, lengths + self._arange(rows) - so_far)
+            sources = (places.argsort() + self._arange(count)[:, None] * rows).reshape(-1)
             self.queries = framework.take(self.queries.reshape((count * rows, d)), sources).reshape(plan.queries)
-            self.places = (order.argsort() + self._arange(corpora)[:, None] * rows).reshape(-1)
-            lengths = (~is_padding).sum(-1)
+            self.places = (places + self._arange(corpora)[:, None] * rows).reshape(-1)
         return framework.contiguous(framework.xp.broadcast_to(lengths.reshape((count,)), (corpora,)))
 
     def knn(self, k: int, kept: Preparations | None = None) -> Neighbours:

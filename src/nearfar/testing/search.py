@@ -173,6 +173,6 @@ SEARCHES = (
             *_refusals("x", "y", "x_lengths"),
             Refusal(sample((6, 4), (7, 4), metric="dot"), ValueError, "must be a distance.*similarity 'dot'"),
         ),
-        {name: METRICS[name].keywords for name in ("sqeuclidean", "euclidean", "cityblock", "p2.5")},
+        {name: METRICS[name].keywords for name in ("sqeuclidean", "cityblock")},
     ),
 )

@@ -74,8 +74,8 @@ class _Whole:
 
     def __init__(self, search: Search, x: Array, y: Array, rows: Array | None, columns: Array) -> None:
         rows = torch.arange(columns.shape[0], device=x.device) if rows is None else rows
-        self.is_found, self.sources = columns >= 0, (x, y)
-        self.indices = torch.where(self.is_found, rows[:, None], -1).flatten(), columns.flatten()
+        self.sources = x, y
+        self.indices = torch.where(columns >= 0, rows[:, None], -1).flatten(), columns.flatten()
         self.dtype, shape = getattr(torch, search.working_type), (*columns.shape, x.shape[1])
         self.job = paired_job(search, shape, shape)
 
@@ -90,17 +90,13 @@ class _Whole:
         return list(map(dual, self.sides(pick), self.sides(pick, tangents)))
 
     def gradient_tangents(self, sides: list[Array], grad: Array, needs: Needs) -> Gradients:
-        dx, dy = (
-            None
-            if terms is None
-            else add_rows(terms.reshape(at.shape[0], one.shape[1]), at, one.shape[0]).to(one.dtype)
-            for terms, at, one in zip(
-                paired.gradient_tangents(self.job, sides[0], sides[1], grad, needs),
-                self.indices,
-                self.sources,
-                strict=True,
-            )
-        )
+        def added(terms: Array | None, rows: Array, like: Array) -> Array | None:
+            if terms is None:
+                return None
+            return add_rows(terms.reshape(rows.shape[0], like.shape[1]), rows, like.shape[0]).to(like.dtype)
+
+        found = paired.gradient_tangents(self.job, sides[0], sides[1], grad, needs)
+        dx, dy = map(added, found, self.indices, self.sources)
         return dx, dy
 
 
