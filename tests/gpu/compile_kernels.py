@@ -10,8 +10,9 @@ from unittest import mock
 import torch
 
 import nearfar as nf
-from nearfar.engines.gpu import all_pairs, paired, programs
+from nearfar.engines.gpu import all_pairs, paired, programs, search
 from nearfar.frameworks.torch import kernels
+from nearfar.frameworks.torch.search import library
 
 CARD = programs.Card(ordinal=-1, capability=int(sys.argv[1]), processors=108, shared_bytes=int(sys.argv[2]))
 binaries = []
@@ -35,6 +36,7 @@ with (
     mock.patch.object(programs, "card", return_value=CARD),
     mock.patch.object(programs.Program, "run", compile_instead),
     mock.patch.object(kernels, "pattern_module", lambda _, name, __: paired if name == "paired" else all_pairs),
+    mock.patch.object(library, "pattern_module", return_value=search),
 ):
     run(nf.cosine_similarity, (1, 768), (4096, 768), dtype=torch.bfloat16)
     run(nf.vector_norm, (5_000_001,), p=-1.7, backward=False)
@@ -42,4 +44,7 @@ with (
     run(nf.cdist, (2048, 768), (2048, 768), metric="euclidean")
     run(nf.pdist, (2, 9, 5), metric="cosine")
     run(nf.cdist, (4096, 64), metric="dot", dtype=torch.float64, backward=False)
+    run(nf.knn, (4096, 128), (65_536, 128), k=10, backward=False)
+    run(nf.knn, (65_536, 3), metric="cityblock", k=16, backward=False)
+    run(nf.knn, (65_536, 3), (20, 3), metric="cosine", k=1, backward=False)
 print(json.dumps(binaries))

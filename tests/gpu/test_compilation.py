@@ -18,7 +18,7 @@ CARDS = {90: 232_448, 80: 101_376}
 
 def kernel_names():
     """A kernel is a function that asks which program it is."""
-    functions = (part for path in PACKAGE.glob("*.py") for part in path.read_text().split("\ndef ")[1:])
+    functions = (part for path in PACKAGE.rglob("*.py") for part in path.read_text().split("\ndef ")[1:])
     return {function.partition("(")[0] for function in functions if "tl.program_id(" in function}
 
 
@@ -35,7 +35,7 @@ def test_every_kernel_compiles(capability, shared_bytes):
         assert binary["shared_bytes"] <= shared_bytes, name
         assert not re.search(r"\b(atom|red)\.\S*f(16|32|64)\b", ptx), f"{name} has a floating-point atomic"
         assert "tf32" not in ptx, name
-        assert ("mma." in ptx) == name.startswith("product_"), name
+        assert ("mma." in ptx) == ("product" in name), name
     # A wide tile is fast only while Triton keeps each thread's pairs in its own registers.
     for name in ("direct_pairs", "direct_slopes"):
         cityblock = next(binary for binary in binaries if binary["name"] == name)

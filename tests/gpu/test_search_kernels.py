@@ -20,7 +20,7 @@ from nearfar.testing import METRICS, about
 from nearfar.testing.contract import VALUE_TOLERANCE
 from nearfar.testing.dtypes import rounded, working_type
 from nearfar.testing.neighbours import Truth
-from nearfar.testing.search_calls import check_search, search, to_numpy
+from nearfar.testing.search_calls import assert_same_bits, check_search, search, to_numpy
 from nearfar.testing.search_data import KINDS, drawn
 
 KERNELS = {"direct": "screen_directly", "product": "screen_by_product", "boxes": "screen_by_boxes"}
@@ -232,3 +232,30 @@ def test_a_query_that_defeats_the_product_is_screened_again(gpu, take, small_til
     program, (workspace, *_) = runs[-1]
     is_open = arguments_of(program.launches[-1])["is_open"]
     assert to_numpy(workspace)[is_open.offset :].view(np.int32)[:2].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("euclidean", "float32"), ("dot", "float64")])
+def test_a_thread_for_each_query(gpu, take, launched, monkeypatch, name, dtype):
+    take(None)
+    monkeypatch.setattr(routes, "LEAST_SINGLE_QUERIES", 0)
+    rows = np.stack([drawn(kind, 2, 37, 3)[1] for kind in ("tied", "not_finite", "normal")])
+    keywords = METRICS[name].keywords | {"query_lengths": [37, 34, 1]}
+    found = check_search(gpu, rows, dtype=dtype, k=1, **keywords)
+    assert launched == {"find_nearest"}
+    ranked = search(gpu, gpu.array(rows[1, :2], dtype), gpu.array(rows[1, :34], dtype), k=34, **METRICS[name].keywords)
+    for query, (values, indices) in enumerate(zip(*map(to_numpy, ranked), strict=True)):
+        assert_same_bits([one[1, query] for one in found], [one[indices != query][:1] for one in (values, indices)])
+
+
+@pytest.mark.parametrize("sizes", [(0, 5, 3), (1, 0, 3), (1, 3, 0)], ids=str)
+def test_empty_inputs(gpu, take, sizes):
+    take(None)
+    n, m, d = sizes
+    for limit in ({"k": 2}, {"r": 0.0}):
+        check_search(gpu, np.ones((n, d)), np.ones((m, d)), **limit)
+
+
+def test_too_many_matches_are_refused(gpu, take):
+    take(None)
+    with pytest.raises(ValueError, match="6 matches"):
+        search(gpu, gpu.array(np.ones((3, 2))), r=0, max_matches=5)

@@ -15,7 +15,7 @@ from nearfar.engines.gpu import arithmetic
 from nearfar.engines.gpu.direct import PADDED_ROWS
 from nearfar.engines.gpu.language import Block, Blocks, along, jit
 from nearfar.engines.gpu.layouts import ceil_div, covering
-from nearfar.engines.gpu.programs import Buffer, Length, Stride
+from nearfar.engines.gpu.programs import Buffer, Length, Stride, item_bytes
 from nearfar.engines.gpu.search import frames, keys
 from nearfar.engines.gpu.search.ranking import Space
 from nearfar.engines.gpu.search.tasks import Chunk, Groups, Provider, Task, grouped, length_of
@@ -27,6 +27,7 @@ LONGEST_ROW = 4
 # Rows that a program codes or copies, which is also the most in a group.
 _ROWS = tl.constexpr(512)
 _LEAST_GROUP = 16
+# A query reads every group's bound, and measures several groups. This many times sqrt(m) groups balances the two.
 GROUPS_PER_ROOT = 4
 # A tile of bounds.
 _QUERIES = tl.constexpr(16)
@@ -210,4 +211,5 @@ class BoxScreen:
             (pairs.x.buffer, self.boxes.corners, space.bounds),
             *(pairs.x.strides, pairs.sizes, chunk, self.groups.stride, task.slack, pairs.job.params),
             *(pairs.formula(is_quick=True), task.order, int(pairs.sizes.d)),
+            warps=item_bytes(task.key_type),  # a float64 value takes two registers
         )

@@ -27,12 +27,13 @@ LEAST_WIDE = 32
 # A wide tile's threads, by groups and by queries.
 _ACROSS = 8
 _DOWN = 16
-# A deep tile's most queries, most lanes, and its rows of a group in flight.
+# A deep tile's most queries and lanes, and the rows and steps that it has in flight. One warp needs no barriers.
 _DEEP_QUERIES = 4
 DEEP_LANES = 128
 DEEP_ROWS = 4
 DEEP_WARPS = 1
 UNROLL = 2
+# Three wide programs fit a processor.
 REGISTERS = 168
 # Where only open queries need a tile, most programs end at once, so each takes this many tiles.
 _TILES_IN_TURN = 32
@@ -116,8 +117,7 @@ def screen_directly(
     count = (m + (1 << groups.shift) - 1) >> groups.shift
     for left in range(split * TILE.columns, count, splits * TILE.columns):
         group = left + across
-        best = tl.zeros((slot + group).shape, bounds.dtype.element_ty)
-        best += keys.highest(best)
+        best = keys.no_rows((slot + group).shape, bounds.dtype.element_ty)
         for step in range(steps):
             # Panels are read without a mask, so a tile that overhangs the corpus reads its last rows again.
             start = tl.minimum(group * steps + step, (sizes.m - 1) // TILE.thread_columns)

@@ -5,8 +5,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from nearfar.engines.gpu.language import Block, Blocks, along, jit
-from nearfar.engines.gpu.layouts import ceil_div
-from nearfar.engines.gpu.packing import _CENTRE_DEPTH, find_centre
+from nearfar.engines.gpu.packing import launch_centre
 from nearfar.engines.gpu.programs import Buffer
 from nearfar.engines.gpu.search.tasks import Provider, Task, length_of
 from nearfar.engines.gpu.tiles import item_start
@@ -64,6 +63,5 @@ def provide(task: Task, provider: Provider, is_centred: bool) -> Frame:
 def launch_frame(task: Task, frame: Frame) -> None:
     pairs = task.pairs
     if frame.centre:
-        count = pairs.items * ceil_div(pairs.sizes.d, _CENTRE_DEPTH.value)
-        task.program.launch(find_centre, count, (pairs.y.buffer, frame.centre), pairs.y.strides, pairs.sizes)
+        launch_centre(pairs, frame.centre)
     task.program.launch(find_lift, pairs.items, (pairs.y.buffer, task.y_lengths, *frame), pairs.y.strides, pairs.sizes)

@@ -20,8 +20,13 @@ class Order:
 
 
 @jit
+def no_rows(shape: tl.constexpr, KEY: tl.constexpr) -> Block:
+    return tl.full(shape, 2 ** (KEY.primitive_bitwidth - 1) - 1, KEY)
+
+
+@jit
 def highest(like: Block) -> Block:
-    return tl.full((), 2 ** (like.dtype.primitive_bitwidth - 1) - 1, like.dtype)
+    return no_rows((), like.dtype)
 
 
 @jit
@@ -77,7 +82,7 @@ def count_of(flags: Block) -> Block:
 def threshold(keys: Block, k: Block) -> Block:
     """A key at or below which lie the k lowest and their ties, and no others. It is found by bisection."""
     low = tl.min(keys)
-    high = tl.max(tl.where((keys == highest(keys)) | (k == 1), low, keys))
+    high = tl.where(count_of(keys == low) >= k, low, tl.max(tl.where(keys == highest(keys), low, keys)))
     while low < high:
         middle = (low & high) + ((low ^ high) >> 1)
         count = count_of(keys <= middle)

@@ -32,7 +32,7 @@ from nearfar.engines.gpu.search.frames import Frame, centred
 from nearfar.engines.gpu.search.ranking import Space
 from nearfar.engines.gpu.search.tasks import Chunk, Groups, Provider, Task, length_of
 from nearfar.engines.gpu.sums import working_params
-from nearfar.engines.gpu.tiles import Matrix, Sizes, item_start, locate
+from nearfar.engines.gpu.tiles import Sizes, item_start, locate
 from nearfar.metrics import angles
 
 _unit_factor = bound(angles.unit_factor)
@@ -42,7 +42,7 @@ _is_suspect_square = bound(angles.is_suspect_square)
 LONGEST_ROW = 2**16
 # Rows that are packed together. In the corpus they share their largest residual and norm.
 _BLOCK = tl.constexpr(16)
-_STEP = 64
+_STEP = 64  # coordinates: one cache line of halves
 _UNIT_LIFT = tl.constexpr(2.0**14)
 # A product with a subnormal factor might be aligned as if it were larger, so those join the residual.
 _SMALLEST_HALF = tl.constexpr(2.0**-14)
@@ -64,6 +64,7 @@ class Tile:
     registers: int | None = None
 
 
+# Two programs fit a processor, so one's minima overlap the other's product.
 STEPPING_TILE = Tile(128, 64, 4, 3)
 RESIDENT_TILE = Tile(128, 128, 4, 2, span=8, is_resident=True)
 # For few queries, where reading the corpus is all that counts.
@@ -268,8 +269,9 @@ def packed_width(d: int) -> int:
     return _whole(d, covering(d, _STEP, least=16))
 
 
-def packed_row_bytes(d: int) -> int:
-    return 2 * packed_width(d) + 3 * 4
+def packed_bytes(rows: int, d: int) -> int:
+    """Of one batch item, at most."""
+    return _whole(rows, _COLUMNS.value) * (2 * packed_width(d) + 3 * 4)
 
 
 def _whole(count: int, unit: int) -> int:
@@ -300,12 +302,11 @@ def provide(task: Task, provider: Provider) -> tuple[Frame, Packed]:
 def _launch_packing(task: Task, frame: Frame, chunk: Chunk, padded: int, out: Packed, is_corpus: bool) -> None:
     """A program that prepares a corpus takes it as x too."""
     pairs, width = task.pairs, packed_width(task.pairs.sizes.d)
-    matrix: Matrix = pairs.x
     task.program.launch(
         pack_halves,
         chunk.items * padded // _BLOCK.value,
-        (matrix.buffer, task.x_lengths, *frame, *out),
-        *(matrix.strides, pairs.sizes, chunk, padded, Length(width), _errors(task), int(is_corpus)),
+        (pairs.x.buffer, task.x_lengths, *frame, *out),
+        *(pairs.x.strides, pairs.sizes, chunk, padded, Length(width), _errors(task), int(is_corpus)),
         *(pairs.job.params, pairs.formula(), min(width, _STEP)),
     )
 
@@ -314,7 +315,7 @@ def launch_preparation(task: Task) -> None:
     frame, packed = provide(task, task.program.result)
     if frame.lift:
         frames.launch_frame(task, frame)
-    m = int(task.pairs.sizes.m)
+    m = task.pairs.sizes.m
     _launch_packing(task, frame, Chunk(0, task.pairs.items, 0, m), _whole(m, _COLUMNS.value), packed, True)
 
 

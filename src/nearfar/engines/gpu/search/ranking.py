@@ -35,12 +35,16 @@ LANES = 32
 SHORT_ROWS = 128
 LONG_ROWS = 16
 UNROLL = 2
+# Sixteen warps fit a processor. Short rows need fewer registers, and more warps to hide their many short waits.
 REGISTERS = 128
+SHORT_REGISTERS = 80
 # Bounds that a thread reads at once. The seeds are chosen among that many for each thread.
 MANY_BOUNDS = 16
 FEW_BOUNDS = 4
+# Choosing among few is cheaper, which pays while a scan of few at a time takes at most this many steps.
+_MOST_SHORT_STEPS = 16
 # A lone warp needs no barriers. With fewer queries than this for each processor, or long lists, several share one.
-LEAST_LONE_WARPS = 8
+LEAST_LONE_WARPS = 2
 _SHARED_WARPS = 8
 # The scan goes on until it has listed this many groups, so that their rows fill whole tiles.
 _LEAST_LISTED = tl.constexpr(32)
@@ -84,7 +88,7 @@ class State(NamedTuple):
 def _plant_seeds(bounds: Block, count: Block, listed: Blocks, seeds: Block, TILE: tl.constexpr) -> Block:
     """Each lane offers the best of the groups that it reads. Those taken are struck from the bounds."""
     lanes = tl.arange(0, TILE.bounds)
-    no_row = keys.highest(tl.zeros((), bounds.dtype.element_ty))
+    no_row = keys.no_rows((), bounds.dtype.element_ty)
     best = tl.broadcast_to(no_row, lanes.shape)
     step = tl.zeros_like(lanes)
     for first in tl.range(0, count, TILE.bounds, loop_unroll_factor=2):
@@ -231,7 +235,7 @@ def rank_rows(
     lists = slot * (quota.held + quota.listed)
     held = (list_keys + lists, list_labels + lists)
     if TILE.goal == "nearest":
-        last_key = keys.highest(tl.zeros((), list_keys.dtype.element_ty)) - 1
+        last_key = keys.no_rows((), list_keys.dtype.element_ty) - 1
     else:
         last_key = keys.to_key(tl.load(radius).to(METRIC.dtype), TILE.order)
     if TILE.goal == "collect":
@@ -336,8 +340,13 @@ class Ranking:
             *(pairs.x.strides, corpus.strides, pairs.sizes, chunk, self.groups),
             *(self.quota._replace(is_retry=int(is_retry)), pairs.job.params, pairs.formula(), self.tile),
             warps=self.tile.threads // 32,
-            registers=REGISTERS,
+            registers=SHORT_REGISTERS if pairs.sizes.d <= SHORT_ROW else REGISTERS,
         )
+
+
+def ranking_walk(task: Task) -> Walk:
+    d = task.pairs.sizes.d
+    return replace(walk(task.pairs.job, d, 1 if d <= SHORT_ROW else LANES, 1), unroll=UNROLL, in_order=True)
 
 
 def plan(task: Task, goal: Goal, k: int, groups: Groups, seeds: int) -> Ranking:
@@ -345,13 +354,12 @@ def plan(task: Task, goal: Goal, k: int, groups: Groups, seeds: int) -> Ranking:
     pairs, (_, n, m, d) = task.pairs, task.pairs.sizes
     is_shared = pairs.items * n < LEAST_LONE_WARPS * task.program.card.processors or 2 * seeds > 32 * MANY_BOUNDS
     warps = _SHARED_WARPS if is_shared else 1
-    steps = replace(walk(pairs.job, d, 1 if d <= SHORT_ROW else LANES, 1), unroll=UNROLL, in_order=True)
     rows = warps * (SHORT_ROWS if d <= SHORT_ROW else LONG_ROWS) * 4 // item_bytes(task.key_type)
     if d <= SHORT_ROW and not groups.stride:
         rows = covering(m, rows, least=32 * warps)
-    is_few = max(groups.stride // 8, 4 * seeds) <= 32 * warps * FEW_BOUNDS
+    is_few = max(groups.stride // _MOST_SHORT_STEPS, 4 * seeds) <= 32 * warps * FEW_BOUNDS
     bounds = 32 * warps * (FEW_BOUNDS if is_few else MANY_BOUNDS) if groups.stride else 0
-    tile = Tile(goal, task.order, task.search.excludes_self, steps, rows, bounds, 32 * warps)
+    tile = Tile(goal, task.order, task.search.excludes_self, ranking_walk(task), rows, bounds, 32 * warps)
     full = max(2 * k, _LEAST_SORTED)
     held = min(full + rows, int(m)) if goal == "nearest" else 0
     listed = min(bounds + _LEAST_LISTED.value, int(groups.stride))

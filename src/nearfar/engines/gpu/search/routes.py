@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 
 from nearfar.engines.gpu.layouts import covering
 from nearfar.engines.gpu.programs import Program, item_bytes
-from nearfar.engines.gpu.search import box_screen, direct_screen, product_screen, ranking
+from nearfar.engines.gpu.search import box_screen, direct_screen, product_screen, ranking, single
 from nearfar.engines.gpu.search.ranking import Goal, Outputs
 from nearfar.engines.gpu.search.tasks import Groups, Operand, Task, grouped, start
 from nearfar.engines.search import Search
@@ -24,6 +24,8 @@ LEAST_BOXED_PAIRS = 2**28
 LEAST_PRODUCT_WORK = 2**28
 # Packing moves twice the bytes that one pass does, which the direct screen makes for four queries.
 LEAST_PACKING_QUERIES = 9
+# With this many queries for each processor, a thread apiece keeps it busy.
+LEAST_SINGLE_QUERIES = 128
 # A thread of either screen takes at least 4 rows at once, and of the product at most 32.
 _LEAST_GROUP = 4
 _MOST_GROUP = 32
@@ -49,7 +51,7 @@ def choose_screen(search: Search, ordinal: int, x: Operand, y: Operand, is_prepa
     if screen == "boxes" and not is_prepared:
         return screen if items * n * m >= LEAST_BOXED_PAIRS and n >= direct_screen.LEAST_WIDE else "direct"
     if screen == "product" and not is_prepared:
-        has_room = start(search, ordinal, x, y).has_room(items * m * product_screen.packed_row_bytes(d))
+        has_room = start(search, ordinal, x, y).has_room(items * product_screen.packed_bytes(m, d))
         return screen if has_room and n >= LEAST_PACKING_QUERIES and work >= LEAST_PRODUCT_WORK else "direct"
     return screen
 
@@ -79,33 +81,41 @@ def _outputs(task: Task, goal: Goal, k: int) -> Outputs:
     return Outputs(radius, offsets, task.given((), working_type), task.given((), "int64"))
 
 
-@lru_cache(maxsize=1024)
-def search_program(search: Search, ordinal: int, x: Operand, y: Operand, screen: Screen, goal: Goal, k: int) -> Program:
-    """After the inputs and their lengths it is given the prepared corpus and, for a radius, its `Outputs`."""
-    task = start(search, ordinal, x, y)
-    pairs, (_, _, m, d) = task.pairs, task.pairs.sizes
-    seeds = min(k + search.excludes_self, int(m))
-    corpus, labels, packed_bytes = pairs.y, None, 0
-    screens: list[box_screen.BoxScreen | product_screen.ProductScreen | direct_screen.DirectScreen] = []
+def _launch_ranking(task: Task, screen: Screen, goal: Goal, k: int) -> None:
+    pairs, (_, n, m, d) = task.pairs, task.pairs.sizes
+    seeds, corpus, labels = min(k + task.search.excludes_self, m), pairs.y, None
     groups = _balanced_groups(task, k) if screen else Groups(0, 0)
+    screens: list[box_screen.BoxScreen | product_screen.ProductScreen | direct_screen.DirectScreen] = []
     if screen == "boxes":
         boxed = box_screen.BoxScreen(task, box_screen.groups_of(task), box_screen.provide(task, task.given))
         corpus, labels, groups = boxed.corpus, boxed.boxes.labels, boxed.groups
         # The nearest few boxes hold most neighbours.
         seeds = 2 + (2 * seeds >> groups.shift)
         screens.append(boxed)
-    elif screen == "product":
-        packed_bytes = product_screen.packed_row_bytes(d)
     ranker = ranking.plan(task, goal, k, groups, seeds)
-    chunks = list(task.chunks(ranker.query_bytes + packed_bytes))
+    x_packed, y_packed = (product_screen.packed_bytes(rows, d) if screen == "product" else 0 for rows in (n, m))
+    chunks = list(task.chunks(ranker.query_bytes + x_packed // n))
     if screen == "product":
         screens.append(product_screen.plan(task, groups, product_screen.provide(task, task.given), chunks[0]))
     if screen in ("product", "direct"):
-        screens.append(direct_screen.plan(task, groups, pairs.items * m * packed_bytes))
+        screens.append(direct_screen.plan(task, groups, pairs.items * y_packed))
     space, out = ranker.reserve(chunks[0].items * chunks[0].rows, len(screens) > 1), _outputs(task, goal, k)
     for chunk in chunks:
-        for turn, one in enumerate(screens or [None]):
-            if one:
-                one.launch(chunk, space)
+        if not screens:
+            ranker.launch(chunk, corpus, labels, space, out)
+        for turn, one in enumerate(screens):
+            one.launch(chunk, space)
             ranker.launch(chunk, corpus, labels, space, out, is_retry=turn > 0)
+
+
+@lru_cache(maxsize=1024)
+def search_program(search: Search, ordinal: int, x: Operand, y: Operand, screen: Screen, goal: Goal, k: int) -> Program:
+    """After the inputs and their lengths it is given the prepared corpus and, for a radius, its `Outputs`."""
+    task = start(search, ordinal, x, y)
+    items, n, d = x.shape
+    fills_card = n >= direct_screen.LEAST_WIDE and items * n >= LEAST_SINGLE_QUERIES * task.program.card.processors
+    if goal == "nearest" and k == 1 and d <= ranking.SHORT_ROW and screen in (None, "direct") and fills_card:
+        single.launch(task, _outputs(task, goal, k))
+    else:
+        _launch_ranking(task, screen, goal, k)
     return task.program

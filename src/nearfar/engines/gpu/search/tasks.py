@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 import triton.language as tl
@@ -82,7 +82,7 @@ class Task:
     @property
     def slack(self) -> float:
         """Three of the contract's tolerances (see `keys.least_key`)."""
-        p = self.search.params.p
+        p = abs(self.search.params.p)
         if p == 0 and self.pairs.sizes.d * bounds.UNIT_ROUNDOFF[self.search.working_type] < 1:
             return 0.0
         return min(3 * bounds.VALUE_TOLERANCE[self.search.working_type] / min(p or 1.0, 1.0), 1.0)
@@ -100,7 +100,7 @@ class Task:
 
     def chunks(self, query_bytes: int) -> Iterator[Chunk]:
         """As few as fit the memory, of like sizes. The first is the largest."""
-        items, n, unit = self.pairs.items, int(self.pairs.sizes.n), PADDED_ROWS.value
+        items, n, unit = self.pairs.items, self.pairs.sizes.n, PADDED_ROWS.value
         most = max(CHUNK_BYTES // query_bytes // unit, 1)
         units = ceil_div(n, unit)
         if units <= most:
@@ -118,6 +118,8 @@ def start(search: Search, ordinal: int, x: Operand, y: Operand) -> Task:
     types = search.query_type, search.corpus_type, search.working_type
     job = Job("all_pairs", search.metric, search.params, x.shape, y.shape, *types, (*x.shape[:2], y.shape[1]))
     pairs, _ = describe(program, job, x.layout, y.layout)
+    # No kernel here gains from knowing what divides n or m, and each such fact would be another binary.
+    pairs = replace(pairs, sizes=pairs.sizes._replace(n=x.shape[1], m=y.shape[1]))
     return Task(search, pairs, *(program.given("int64", False) if one.has_lengths else None for one in (x, y)))
 
 
