@@ -5,6 +5,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
+import nearfar as nf
 from nearfar.testing import OPERATORS, to_float64
 from nearfar.testing.data import clustered
 from nearfar.testing.records import sample
@@ -192,3 +193,16 @@ def test_more_results_than_32_bits_can_index(backend, one_set):
     out = backend.call(CDIST, *(backend.array(steps[:, None]) for _ in range(1 if one_set else 2)))
     for row in (0, 23_170, 46_339, 46_340):
         assert_allclose(to_float64(out[row]), abs(steps - row), rtol=1e-5)
+
+
+def test_integers_beyond_every_float_count_as_infinite(backend):
+    x = backend.array([[3, 4]] * 6)
+    with nf.engine(backend.engine):
+        assert (nf.vector_norm(x, 10**400), nf.vector_norm(x, -(10**400))) == (4, 3)
+        assert (len(nf.radius(x, r=10**400).values), len(nf.radius(x, r=-(10**400)).values)) == (30, 0)
+
+
+def test_a_complex_norm_that_fits_though_the_moduli_do_not(backend):
+    with nf.engine(backend.engine):
+        out = nf.vector_norm(backend.array([3e38 + 3e38j] * 2, "complex64"), -1)
+    assert float(out) == pytest.approx(3e38 / 2**0.5, rel=1e-5)

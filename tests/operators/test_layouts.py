@@ -145,3 +145,10 @@ def test_what_does_not_convert_is_named(x, error, message):
     for function in (nf.cdist, nf.paired):
         with pytest.raises(error, match=message):
             function(x, np.ones((1, 2)))
+
+
+def test_a_metric_in_place_of_the_second_array_is_named(backend):
+    x = backend.array(np.ones((3, 2)))
+    for name, call in (("y", nf.cdist), ("y", nf.paired), ("corpus", lambda *given: nf.knn(*given, k=1))):
+        with pytest.raises(TypeError, match=f"{name} must be an array, got 'cosine'.*metric='cosine'"):
+            call(x, "cosine")

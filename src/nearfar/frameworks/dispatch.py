@@ -88,6 +88,8 @@ def framework_of(value: Any) -> Framework:
 
 def adopt(x: Any, y: Any, names: tuple[str, str] = ("x", "y")) -> tuple[Framework, Array, Array]:
     framework = framework_of(x)
+    if isinstance(y, str):
+        raise TypeError(f"{names[1]} must be an array, got {y!r}; to name a metric, pass metric={y!r}")
     if type(y) is not type(x) and framework_of(y) is not framework:
         raise TypeError(
             f"{names[0]} and {names[1]} must be arrays of one framework, got {type(x).__name__} ({framework.NAME}) "

@@ -60,11 +60,18 @@ _SMALLEST_P = 1e-30
 _LARGEST_P = 1e30
 
 
+def nearest_float(number: Any) -> float:
+    try:
+        return float(number)
+    except OverflowError:  # an integer or a fraction beyond every float
+        return math.inf if number > 0 else -math.inf
+
+
 def minkowski(p: Any, shift: float = 0.0) -> Measure:
     """The p-norm of x - y + shift, for any real p."""
     if not isinstance(p, numbers.Real):
         raise TypeError(f"p must be a real number, got {p!r}")
-    order = float(p)
+    order = nearest_float(p)
     if order != order:  # `math.isnan` stops torch.compile where p is an argument
         raise ValueError("p must be a real number or an infinity, got nan")
     if abs(order) > _LARGEST_P:

@@ -9,7 +9,7 @@ from nearfar.frameworks.searching import Preparations
 from nearfar.operators.measures import named_measure
 from nearfar.operators.search import MAX_MATCHES, adopt_sides
 from nearfar.operators.search_calls import Matches, Neighbours, SearchCall
-from nearfar.operators.search_plans import plan_search, radius_limits, whole_number
+from nearfar.operators.search_plans import neighbour_count, plan_search, radius_limits
 
 
 class Index:
@@ -45,7 +45,7 @@ class Index:
 
     def knn(self, queries: Any, *, k: int) -> Neighbours:
         """`nearfar.knn` of the queries (..., n, d) in this corpus."""
-        return self._call(queries).knn(whole_number(k, "k", 1), self._kept)
+        return self._call(queries).knn(neighbour_count(k), self._kept)
 
     def radius(self, queries: Any, *, r: float, max_matches: int = MAX_MATCHES) -> Matches:
         """`nearfar.radius` of the queries (..., n, d) in this corpus."""

@@ -1,5 +1,6 @@
 """Operators on matched vectors."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -83,5 +84,12 @@ def _complex_norm(x: Array, p: float, axis: Axis, keepdims: bool, dtype: Any) ->
     if p == 2:
         out = vector_norm(parts, 2, (*axes, x.ndim), keepdims=keepdims, dtype=dtype)
         return out.reshape(out.shape[:-1]) if keepdims else out
-    widened = dtype if resolve_types(framework, parts.dtype, None, dtype, "float64").result == "float64" else None
-    return vector_norm(vector_norm(parts, 2, -1, dtype=widened), p, axes, keepdims=keepdims, dtype=dtype)
+    types = resolve_types(framework, parts.dtype, None, dtype, "float64")
+    widened = dtype if types.result == "float64" else None
+    if p >= 0:
+        return vector_norm(vector_norm(parts, 2, -1, dtype=widened), p, axes, keepdims=keepdims, dtype=dtype)
+    # This norm is below every modulus, so it may fit where they do not. Half of a modulus always fits.
+    largest = vector_norm(parts, math.inf, (*axes, x.ndim), keepdims=True)
+    scale = framework.xp.where(largest > 1, 0.5, framework.xp.ones_like(largest))
+    out = vector_norm(vector_norm(parts * scale, 2, -1, dtype=widened), p, axes, keepdims=keepdims)
+    return framework.astype(framework.contiguous(out / scale.reshape(out.shape)), types.result)

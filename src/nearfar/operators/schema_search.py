@@ -16,9 +16,9 @@ from nearfar.operators.search_plans import (
     check_distance,
     check_lengths_shape,
     check_second_lengths,
+    neighbour_count,
     plan_search,
     radius_limits,
-    whole_number,
 )
 
 _SEARCHED = ("queries", "corpus")
@@ -46,7 +46,7 @@ def _searched(queries: Operand, corpus: Operand | None, metric: Any, params: Any
 
 def _knn(queries: Operand, k: int, **arguments: Any) -> Description:
     plan, flops = _searched(queries, **arguments)
-    shape = (*plan.batch, plan.n, whole_number(k, "k", 1))
+    shape = (*plan.batch, plan.n, neighbour_count(k))
     return Description((queries.result(shape, plan.search.working_type), queries.result(shape, "int64")), flops)
 
 

@@ -13,9 +13,9 @@ from nearfar.operators.search_calls import Matches, Neighbours, SearchCall, adop
 from nearfar.operators.search_plans import (
     check_distance,
     check_second_lengths,
+    neighbour_count,
     plan_search,
     radius_limits,
-    whole_number,
 )
 
 # 1.2 GB of float32 results: far more than a sensible radius gives, and less than most machines hold.
@@ -61,7 +61,7 @@ def knn(
     A missing neighbour is index -1 with the worst value. The values are differentiable.
     """
     call = _call(named_measure(metric, params), queries, corpus, query_lengths, corpus_lengths)
-    return call.knn(whole_number(k, "k", 1))
+    return call.knn(neighbour_count(k))
 
 
 def radius(

@@ -6,19 +6,20 @@ The corpus keeps its own batch, so it is never repeated. A batch axis that only 
 
 import math
 import numbers
-import operator
 from dataclasses import dataclass
 from typing import Any
 
 from nearfar.engines.job import Array, Shape
 from nearfar.engines.search import Search
 from nearfar.frameworks.dispatch import Framework, remembered
-from nearfar.metrics.catalogue import Measure
+from nearfar.metrics.catalogue import Measure, nearest_float
 from nearfar.operators.plans import aligned, broadcast, check_sets
 from nearfar.operators.result_types import resolve_types
 
 # Any larger count is as good as unlimited, and would not fit an engine's integers.
 _MOST_MATCHES = 2**62
+# One query's results would take 12 TiB.
+_MOST_NEIGHBOURS = 2**40
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,23 +81,35 @@ def plan_search(
     return SearchPlan(search, batch, n, order, folded, query_batch if is_shared else batch, *sides, is_direct)
 
 
-def whole_number(value: Any, name: str, least: int) -> int:
-    if type(value) is not int:
-        if isinstance(value, bool) or not hasattr(value, "__index__"):
-            raise TypeError(f"{name} must be an integer, got {value!r}")
-        value = value if type(value).__name__ == "SymInt" else operator.index(value)
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}")
-    return value  # type: ignore[no-any-return]
+def _whole_number(value: Any, name: str, least: int) -> Any:
+    number = value if isinstance(value, int) else _scalar(value)
+    # An exported graph's sizes are symbolic.
+    if isinstance(number, bool) or not (isinstance(number, int) or type(number).__name__ == "SymInt"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, got {number}")
+    return number
+
+
+def _scalar(value: Any) -> Any:
+    """A library's scalar or 0-d array as Python's number."""
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
+def neighbour_count(k: Any) -> int:
+    count: int = _whole_number(k, "k", 1)
+    if count > _MOST_NEIGHBOURS:
+        raise ValueError(f"k must be at most {_MOST_NEIGHBOURS:,}, as each query gets k results; got {count}")
+    return count
 
 
 def radius_limits(r: Any, max_matches: Any) -> tuple[float, int]:
-    number = r.item() if getattr(r, "shape", None) == () else r
+    number = r if isinstance(r, (int, float)) else _scalar(r)
     if not isinstance(number, numbers.Real):
         raise TypeError(f"r must be one real number, got {r!r}")
     if number != number:
         raise ValueError("r must be a real number or an infinity, got nan")
-    return float(number), min(whole_number(max_matches, "max_matches", 0), _MOST_MATCHES)
+    return nearest_float(number), min(_whole_number(max_matches, "max_matches", 0), _MOST_MATCHES)
 
 
 def check_lengths_shape(shape: Shape, rows: Shape, name: str) -> None:
