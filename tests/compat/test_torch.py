@@ -189,6 +189,31 @@ def test_normalize_where_the_norm_or_its_square_is_out_of_range(size):
     assert_close(drop_ins.normalize(size * torch.tensor([[3.0, 4.0]]), eps=1e-30), torch.tensor([[0.6, 0.8]]))
 
 
+@pytest.mark.parametrize("eps", [1e-50, 1e-30, 7.0, 1e30])
+@pytest.mark.parametrize("size", [1e-30, 1.0, 3e38])
+def test_normalize_with_any_eps_and_upstream_gradient(eps, size):
+    x, upstream = torch.tensor([[3.0, 4.0]], requires_grad=True), torch.full((1, 2), size)
+    exact = x.detach().double().requires_grad_()
+    out, expected = drop_ins.normalize(x, eps=eps), F.normalize(exact, eps=eps)
+    assert_close(out, expected.float(), rtol=1e-5, atol=0)
+    (found,), (wanted,) = torch.autograd.grad(out, x, upstream), torch.autograd.grad(expected, exact, upstream.double())
+    assert_close(found, wanted.float(), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("x", "dim"),
+    [
+        (torch.ones(2, 4, 3, 5), (0, 2)),
+        (torch.ones(2, 4, 3, 5), 2),
+        (torch.ones(2, 4, 6, 5)[..., :3], 1),
+        (torch.ones(2, 4, 6, 5).contiguous(memory_format=torch.channels_last), 2),
+        (torch.ones(3, 1).expand(3, 4), 1),
+    ],
+)
+def test_normalize_lays_its_result_out_as_pytorch_does(x, dim):
+    assert drop_ins.normalize(x, dim=dim).stride() == F.normalize(x, dim=dim).stride()
+
+
 @pytest.mark.parametrize("p", [1, 2, 3])
 @pytest.mark.parametrize("route", [lambda f: f, lambda f: torch.compile(f, backend="aot_eager", fullgraph=True)])
 def test_normalize_where_the_norm_overflows_on_every_route(p, route):

@@ -58,7 +58,7 @@ def _matched(
     axis = arguments.axis_of(dim, rank)
     first, second = ((1,) * (rank - len(x.shape)) + tuple(x.shape) for x in (x1, x2))
     length = second[axis] if first[axis] == 1 else first[axis]
-    keepdim = bool(keepdim and (x1.shape or x2.shape))
+    keepdim = bool(keepdim) and len(x1.shape) + len(x2.shape) > 0
     (x1, for_x1), (x2, for_x2) = _stretched(x1, first, axis, length), _stretched(x2, second, axis, length)
     wider = dtype if dtype is torch.float64 else None
     plan = plan_paired(framework, measure, x1.shape, x2.shape, x1.dtype, x2.dtype, axis, keepdim, wider, widest)
@@ -102,8 +102,9 @@ def _plan_pairwise(
     widest: str,
 ) -> _Matched:
     dtype = torch.promote_types(dtype1, dtype2)
-    if bool(shape1) != bool(shape2) and (dtype1 if shape1 else dtype2).is_floating_point:
-        dtype = dtype1 if shape1 else dtype2  # a 0-d tensor does not promote a floating one
+    with_axes = dtype1 if len(shape1) > 0 else dtype2
+    if (len(shape1) == 0) != (len(shape2) == 0) and with_axes.is_floating_point:
+        dtype = with_axes  # a 0-d tensor does not promote a floating one
     arguments.check_order(p)
     measure = norm_measure(p, float(eps))
     dtype = dtype if dtype.is_floating_point else default

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from nearfar.compat.torch.arguments import check_tensor, real
+from nearfar.compat.torch.arguments import HALVES, check_tensor, real
 from nearfar.compat.torch.norms import Dim, NormPlan, describe_vector_norm, plan_norm, unrounded_norm
 from nearfar.compat.torch.results import autocast_dtype, written
 from nearfar.engines import choice
@@ -26,22 +26,25 @@ from nearfar.frameworks.torch.private import bare_apply, is_ordinary, is_ordinar
 from nearfar.metrics.angles import COSINE_SIMILARITY
 from nearfar.operators.schema import Description, Operand, Spec, described
 
+# The kernels divide by eps, which stays in range from this up to 1.
+_LEAST_EPS = 1e-37
+
 
 def _may_overflow(x: Tensor, norms: Tensor) -> bool:
     """Only an ordinary CPU tensor can be asked without a wait or a graph break."""
-    if x.dtype is torch.float16:
-        return False
     return is_dynamo_compiling() or not (x.is_cpu and is_ordinary(x, None)) or bool(norms.isinf().any())
 
 
 def _divided(x: Tensor, plan: NormPlan, eps: float) -> Array:
-    # The norm stays unrounded: in a half type it might overflow, and eps would vanish.
+    dtype = autocast_dtype(x.dtype, x)
+    if x.dtype in HALVES:  # in which the norm might overflow, eps would vanish, and the gradient be rounded twice
+        x, plan = x.float(), plan_norm(x.shape, torch.float32, plan.job.params.p, plan.job.axes, True, None)
     norms = unrounded_norm(x, plan)
     if _may_overflow(x, norms):
         # A vector whose norm overflows is shrunk first. What that flushes to zero is zero in the result too.
         x = x * torch.ones_like(norms, dtype=plan.dtype).masked_fill(norms.isinf(), torch.finfo(plan.dtype).tiny)
         norms = unrounded_norm(x, plan)
-    quotient, dtype = x / norms.clamp_min(eps), autocast_dtype(x.dtype, x)
+    quotient = x / norms.clamp_min(eps)
     return quotient if quotient.dtype is dtype else quotient.to(dtype)
 
 
@@ -68,17 +71,23 @@ class _UnitVectors:
 
     def backward(self, job: Job, x: Array, y: None, residual: None, grad: Array, needs: Needs) -> Any:
         state: Array = self.paired.forward(job, x, grad, True)[1]
-        lengths = (state[2] ** 0.5 * state[4]).clip(job.params.floor, None)  # of grad, floored as in the cosine
+        # As the cosine's y, grad is then divided by just its floored scale, which unlike its norm cannot overflow.
+        state[2] = 1.0
+        lengths = state[4].clip(job.params.floor, None)
         return self.paired.backward(job, x, grad, state, lengths[...], needs)
 
 
 def _kernel(x: Tensor, plan: NormPlan, eps: float) -> Pattern | None:
     """None where only the plain route is right."""
-    if is_dynamo_compiling() or plan.job.params.p != 2 or not 0 < eps < math.inf or plan.is_complex:
+    job = plan.job
+    if is_dynamo_compiling() or job.params.p != 2 or not _LEAST_EPS < eps <= 1 or plan.is_complex:
         return None
     if not is_ordinary(x, None) or autocast_dtype(plan.dtype, x) is not plan.dtype:
         return None
-    paired: Any = kernel_for(plan.job, choice.chosen.name, x, None)
+    # Otherwise the kernel would not lay its result out as PyTorch does.
+    if len(job.axes) > 1 or not (x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)):
+        return None
+    paired: Any = kernel_for(job, choice.chosen.name, x, None)
     return None if paired is None else layered(paired, _UnitVectors)
 
 
