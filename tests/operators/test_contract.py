@@ -145,3 +145,8 @@ def test_the_same_call_gives_the_same_bits(case):
         runs = [case.backend.differentiate(case.operator, inputs, case.keywords | keywords) for _ in range(3)]
         bits = {tuple(to_float64(array).tobytes() for array in (out, *gradients)) for out, gradients in runs}
         assert len(bits) == 1
+
+
+@pytest.mark.parametrize("name", ["paired", "cdist"])
+def test_a_gap_too_small_to_divide_by_the_distance_keeps_its_slope_near_p_1(torch_backend, name):
+    torch_backend.check(OPERATORS[name], [[1e25, 1e-25], [-7.6e32, 8.1e-26]], [[0, 0], [0, 0]], p=1.01)

@@ -19,7 +19,7 @@ def _minkowski_family(gap: gaps.Gap) -> list[Metric]:
         powers.negative(gap),
         powers.below_one(gap, "p_below_one"),
         powers.below_one(gap, "p_0.5", powers.square_root),
-        powers.above_one(gap, "p_above_one"),
+        powers.any_above_one(gap),
         *(powers.above_one(gap, f"p_{p}", *pair) for p, pair in powers.CHEAP_POWERS.items()),
     ]
 

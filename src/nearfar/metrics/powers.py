@@ -15,6 +15,9 @@ from nearfar.metrics.ranges import exact_scale
 
 Power: TypeAlias = Callable[[Value, Params], Value]
 
+# From this p on, a ratio that underflows has a slope below 1e-9.
+NEAR_ONE = 1.25
+
 
 def to_p(size: Value, params: Params) -> Value:
     return ops.power(size, params.p)
@@ -82,6 +85,21 @@ def above_one(gap: Gap, name: str, raised: Power = to_p, lowered: Power = to_p_l
 
     scaling = Scaling(1, Fold.LARGEST, gap_sizes(gap), exact_scales, is_out_of_range)
     return Metric(name, 1, terms, scaled_root, weights, slopes, scaling, recover=recover)
+
+
+def any_above_one(gap: Gap) -> Metric:
+    """Just above p = 1, a gap's ratio to the scale might underflow and still count, so each is raised apart."""
+    general = above_one(gap, "p_above_one")
+    general_weights, general_slopes = general.weights, general.slopes
+
+    def weights(grad: Value, totals: Values, scales: Values, params: Params) -> Values:
+        apart = ops.where(params.p < NEAR_ONE, scales[0], 1.0)
+        return grad, general_weights(grad, totals, scales, params)[1] * ops.power(apart, 1.0 - params.p)
+
+    def slopes(x: Value, y: Value, weights: Values, scales: Values, params: Params) -> tuple[Value, Value]:
+        return general_slopes(x, y, weights, (ops.where(params.p < NEAR_ONE, 1.0, scales[0]),), params)
+
+    return replace(general, weights=weights, slopes=slopes)
 
 
 def below_one(gap: Gap, name: str, raised: Power = to_p) -> Metric:
