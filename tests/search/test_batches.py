@@ -104,3 +104,10 @@ def test_chamfer_spreads_nan_only_within_its_item(backend):
     x, y = np.random.default_rng(4).random((2, 2, 7, 3))
     x[0, 3, 1] = np.nan
     assert np.isnan(backend.check(CHAMFER, x, y)).tolist() == [True, False]
+
+
+def test_a_list_of_lengths_ignores_the_default_device():
+    rows = torch.tensor([[[0.0], [1.0], [5.0]]])
+    with torch.device("meta"):
+        indices = nf.knn(rows, k=1, query_lengths=[2]).indices
+    assert indices.tolist() == [[[1], [0], [-1]]]

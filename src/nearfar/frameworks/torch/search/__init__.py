@@ -24,7 +24,9 @@ from nearfar.frameworks.torch.search import derivatives, library
 def adopt_lengths(value: Any, name: str, rows: Array) -> Array:
     if not isinstance(value, torch.Tensor):
         value = (
-            torch.as_tensor(value) if is_dynamo_compiling() else torch.tensor(numpy.adopt_lengths(value, name, rows))
+            torch.as_tensor(value)
+            if is_dynamo_compiling()
+            else torch.tensor(numpy.adopt_lengths(value, name, rows), device="cpu")
         )
     elif not is_dynamo_compiling() and value.is_cpu and not value.is_floating_point() and is_ordinary(value, None):
         numpy.adopt_lengths(value.tolist(), name, rows)
