@@ -1,8 +1,11 @@
 """Paths that the plans choose only for particular sizes, data or numbers of threads."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
+import nearfar as nf
 from nearfar.engines.cpu import all_pairs, all_pairs_plans, threads
 from nearfar.testing import OPERATORS, Backend
 
@@ -63,3 +66,21 @@ def test_close_pairs_in_a_backward_product(close_rows):
     BACKEND.check(OPERATORS["cdist"], x, y[:411], upstream=upstream)
     BACKEND.check(OPERATORS["cdist"], x, y)
     BACKEND.check(OPERATORS["pdist"], y)
+
+
+@pytest.mark.parametrize(("n", "m", "d"), [(3, 4, 5003), (100, 97, 4200)])
+def test_backward_cuts_long_rows_into_pieces(n, m, d):
+    random = np.random.default_rng(0)
+    BACKEND.check(OPERATORS["cdist"], random.standard_normal((n, d)), random.standard_normal((m, d)))
+    BACKEND.check(OPERATORS["pdist"], random.standard_normal((2, min(n, 7), d)))
+
+
+def test_expanded_inputs_are_not_spelt_out():
+    x, y = (np.broadcast_to(np.ones(shape, np.float32), (256, 300, 300)) for shape in [(256, 300, 1), (256, 1, 300)])
+    nf.paired(x[:, :2, :2], y[:, :2, :2], axis=0)
+    tracemalloc.start()
+    out = nf.paired(x, y, axis=0)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert not out.any()
+    assert peak < x.nbytes / 20

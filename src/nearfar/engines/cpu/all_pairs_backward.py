@@ -22,6 +22,8 @@ class Blocking(NamedTuple):
     grad_batch_stride: Operand
     grad_stride: Operand
     first_way: Operand  # in which a block is tried
+    piece_length: Operand  # long rows are cut into pieces, each of which counts as a batch item
+    pieces: Operand
     task_batches: Operand
     item_tasks: Operand
     item_counters: Operand
@@ -64,18 +66,22 @@ def all_pairs_backward(
         turns = [Turn(*(entry[side * turn_length + i] for i in range(turn_length))) for side in (0, 1)]
         rows = turns[0].start, least(turns[0].start + blocking.block_rows, sizes.n)
         columns = turns[1].start, least(turns[1].start + blocking.block_columns, sizes.m)
-        for batch in loop(first, least(first + blocking.task_batches, sizes.batches)):
+        for item in loop(first, least(first + blocking.task_batches, sizes.batches * blocking.pieces)):
+            batch, start = item // blocking.pieces, item % blocking.pieces * blocking.piece_length
+            d = least(blocking.piece_length, sizes.d - start)
             sources = sizes.rows(
-                call.arrays[0].holding(x_type, working_type), call.arrays[1].holding(y_type, working_type), batch
+                call.arrays[0].holding(x_type, working_type) + start,
+                call.arrays[1].holding(y_type, working_type) + start,
+                batch,
             )
             dx, dy = (
                 scratch.moved(offset) if needed else None
                 for offset, needed in zip((blocking.dx, blocking.dy), needs, strict=True)
             )
-            x = Side(formulas, sources[0], rows, sizes.d, scratch.moved(blocking.x), dx, blocking.x_slice)
-            y = Side(formulas, sources[1], columns, sizes.d, scratch.moved(blocking.y), dy, blocking.y_slice)
+            x = Side(formulas, sources[0], rows, d, scratch.moved(blocking.x), dx, blocking.x_slice)
+            y = Side(formulas, sources[1], columns, d, scratch.moved(blocking.y), dy, blocking.y_slice)
             upstream = Entries(grad.moved(batch * blocking.grad_batch_stride), blocking.grad_stride, sizes)
-            block = Block(formulas, sizes, x, y, upstream, sizes.dense(out, batch))
+            block = Block(formulas, sizes._replace(d=d), x, y, upstream, sizes.dense(out, batch))
             states, factor = block.sum_slopes(
                 blocking.first_way, scratch.moved(blocking.centre), call.guard(working_type)
             )
@@ -83,8 +89,8 @@ def all_pairs_backward(
                 (x, y), states, turns, targets, (sizes.n, sizes.m), strict=True
             ):
                 if side.gradient:
-                    counter = call.counters + (batch * blocking.item_counters + turn.counter)
+                    counter = call.counters + (item * blocking.item_counters + turn.counter)
                     wait_for(counter, turn.earlier)
-                    item = target + (turn.copy * sizes.batches + batch) * count * sizes.d
-                    side.commit(Rows(item, sizes.d * item.item_bytes), turn.is_first, factor, state)
+                    piece = target + ((turn.copy * sizes.batches + batch) * count * sizes.d + start)
+                    side.commit(Rows(piece, sizes.d * piece.item_bytes), turn.is_first, factor, state)
                     counter.fetch_add(1)

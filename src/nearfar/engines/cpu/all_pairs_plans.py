@@ -31,6 +31,8 @@ _LEAST_PRODUCT_LENGTH = 24
 _LARGEST_GUARD = 0.8
 # Cycles to pack one vector, and to finish and store one.
 _PACK_CYCLES, _FINISH_CYCLES = 4, 8
+# In backward, a few rows of this length stay in the L2 cache with their gradients.
+_PIECE_LENGTH = 1024
 # Blocks whose gradients are added one after another. With a block's own sums, under 700 roundings.
 _LONGEST_TURNS = 256
 
@@ -157,6 +159,12 @@ def _turns(sizes: Sizes, block_rows: int, block_columns: int) -> tuple[list[back
 
 
 def plan_backward(job: Job, sizes: Sizes, team_size: int, grad_strides: tuple[int, ...]) -> Plan:
+    whole, short = sizes, min(sizes.n, sizes.m)
+    is_cut = sizes.d > _PIECE_LENGTH * (1 if short < _BLOCK_ROWS else 4) and not backward_blocks.reads_whole_rows(
+        job.metric
+    )
+    pieces = ceiling(sizes.d, _PIECE_LENGTH) if is_cut else 1
+    sizes = sizes._replace(batches=sizes.batches * pieces, d=_PIECE_LENGTH if is_cut else sizes.d)
     slices = ceiling(sizes.d, host.lane_count(job.working_type))
     row_bytes, tile = 2 * slices * host.VECTOR_BYTES, backward_blocks.TILE_ROWS
     team_size = max(1, min(team_size, _SCRATCH_BYTES // (2 * tile * row_bytes)))
@@ -164,7 +172,6 @@ def plan_backward(job: Job, sizes: Sizes, team_size: int, grad_strides: tuple[in
     if min(sizes.n, sizes.m) < _BLOCK_ROWS:  # packing is much of the work, and should stay in the L2 cache
         most = min(most, max(_RUN_BYTES // row_bytes, min(sizes.n, sizes.m)))
     task_batches, item_tasks = _tasks_per_item(sizes, team_size, backward_cycles(job, sizes))
-    short = min(sizes.n, sizes.m)
     even = (
         max(math.sqrt(_pair_count(sizes) / item_tasks), _pair_count(sizes) / item_tasks / short)
         if item_tasks > 1
@@ -178,17 +185,22 @@ def plan_backward(job: Job, sizes: Sizes, team_size: int, grad_strides: tuple[in
     # An odd number of cache lines, so that a row's slices fall in different cache sets.
     x_slice, y_slice = (
         (ceiling(count * host.VECTOR_BYTES, host.CACHE_LINE) | 1) * host.CACHE_LINE
-        for count in (block_rows, block_columns)
+        for count in (block_rows, min(block_columns, sizes.m))
     )
     offsets = scratch_offsets(*[slices * x_slice] * 2, *[slices * y_slice] * 2, slices * host.VECTOR_BYTES)
     item_tasks = len(turns) // 2
     tries_product = (
-        backward_blocks.has_product(job.metric) and sizes.d >= _LEAST_PRODUCT_LENGTH and short >= _BLOCK_ROWS
+        backward_blocks.has_product(job.metric)
+        and sizes.d >= _LEAST_PRODUCT_LENGTH
+        and short >= _BLOCK_ROWS
+        and not is_cut
     )
     blocking = backward.Blocking(
         grad_strides[0],
         grad_strides[1],
         backward_blocks.PRODUCT if tries_product else backward_blocks.FAST,
+        sizes.d,
+        pieces,
         task_batches,
         item_tasks,
         len(taken),
@@ -202,5 +214,5 @@ def plan_backward(job: Job, sizes: Sizes, team_size: int, grad_strides: tuple[in
     copies = ceiling(taken[0], _LONGEST_TURNS), ceiling(taken[first_column_counter], _LONGEST_TURNS)
     later_roundings = MOST_BLOCK_ROWS + _LONGEST_TURNS
     guard = bounds.least_trusted_summed_gap(job.working_type, backward_blocks.product_roundings(), later_roundings)
-    encoded = encode_plan(tasks, job.params, (*sizes, *blocking), turns, guard)
+    encoded = encode_plan(tasks, job.params, (*whole, *blocking), turns, guard)
     return Plan(encoded, min(team_size, tasks), offsets[-1], sizes.batches * len(taken), copies)

@@ -41,6 +41,11 @@ def product_roundings() -> int:
     return product + _PATCH_COLUMNS // 2 + MOST_BLOCK_ROWS // _PATCH_ROWS
 
 
+def reads_whole_rows(metric: Metric) -> bool:
+    """Whether a coordinate's slope needs sums over the rows that the result does not hold."""
+    return metric.derivative_reads_state and not metric.recover
+
+
 def has_product(metric: Metric) -> bool:
     """The guard needs each pair's distance, which the forward pass must have kept."""
     return metric.product is Product.SQUARED_GAP and metric.recover is not None
@@ -105,7 +110,7 @@ class Block:
         """Buffers of the items of a patch's pairs. Pairs that the job lacks get a gradient of 0."""
         formulas, sizes, metric, lanes = self.formulas, self.sizes, self.formulas.metric, self.formulas.lanes
         (top, bottom), (left, right), buffers = rows, columns, []
-        sums_again = metric.derivative_reads_state and not metric.recover and metric.product is not Product.ANGLE
+        sums_again = reads_whole_rows(metric) and metric.product is not Product.ANGLE
         for place in loop(0, (bottom - top + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS):
             row = least(top + place, bottom - 1)
             start, grad, out = (

@@ -86,6 +86,10 @@ def _fitted(
     return Layout(whole, order, (copies[0], copies[1]), is_across, kept[:-1], kept[-1], reduced[0])
 
 
+def _copied_items(layout: Layout) -> int:
+    return sum(math.prod(shape) for shape in layout.copies if shape)
+
+
 def find_layout(job: Job, x_strides: Shape, y_strides: Shape) -> Layout:
     """For a job with at least one pair and one coordinate."""
     y_shape = job.y_shape or ()
@@ -100,4 +104,6 @@ def find_layout(job: Job, x_strides: Shape, y_strides: Shape) -> Layout:
         for copied in ((False, False), (False, has_y), (True, False), (True, has_y))
         for order in (in_memory, reduced_last)
     )
-    return next(filter(None, candidates))
+    first = next(filter(None, candidates))
+    # A copy spells out whatever is broadcast on its inner axes, so another order may need a far smaller one.
+    return first if first.copies == (None, None) else min([first, *filter(None, candidates)], key=_copied_items)

@@ -68,11 +68,13 @@ class _Run:
         return int(threads.run(self.kernel, plan.team_size, 1, encoded, *arrays)[0])
 
 
-def _sort_rows(search: Search, values: Array, indices: Array, offsets: Array, *loose: Array) -> None:
-    """Put any loose entries (values, indices, rows) in their rows, and each row in order."""
+def _sort_rows(search: Search, values: Array, indices: Array, offsets: Array, wanted: int, *loose: Array) -> None:
+    """Put any loose entries (values, indices, rows) in their rows, and the start of each row in order."""
     count = len(offsets) - 1
     task_rows = ceiling(_TASK_ENTRIES * count, max(values.size, 1))
-    plan = encode_plan(ceiling(count, task_rows), Params(), order.Rows(count, task_rows, values.size if loose else 0))
+    plan = encode_plan(
+        ceiling(count, task_rows), Params(), order.Rows(count, task_rows, wanted, values.size if loose else 0)
+    )
     kernel = compiled(order.sort_rows, search.working_type, search.metric.is_similarity)
     others = (*loose, offsets.copy()) if loose else [None] * 4
     threads.run(kernel, threads.team_size(values.size * _SORTING_CYCLES), 1, plan, values, indices, offsets, *others)
@@ -95,7 +97,7 @@ def knn(
         run(values, indices, None)
     if width == k:
         return values, indices
-    _sort_rows(search, values, indices, np.arange(0, values.size + 1, width))
+    _sort_rows(search, values, indices, np.arange(0, values.size + 1, width), k)
     return values[..., :k].copy(), indices[..., :k].copy()
 
 
@@ -128,5 +130,5 @@ def radius(
             raise TooManyMatches(count)
     values, indices = np.empty(count, types[0]), np.empty(count, types[1])
     np.cumsum(np.bincount(loose[2][:count], minlength=rows), out=offsets[1:])
-    _sort_rows(search, values, indices, offsets, *loose)
+    _sort_rows(search, values, indices, offsets, count, *loose)
     return values, indices, offsets

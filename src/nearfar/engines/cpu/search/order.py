@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from nearfar.engines.cpu.flow import Variable, loop, repeat_while, when
 from nearfar.engines.cpu.kernel import Call, wait_for
-from nearfar.engines.cpu.memory import Pointer
+from nearfar.engines.cpu.memory import Pointer, on_stack
 from nearfar.engines.cpu.registers import FLOATS, INDEX, Operand, Register, least, shuffle, where
 
 
@@ -49,7 +49,7 @@ class Entry(NamedTuple):
     def is_before(self, other: "Entry") -> Register:
         if self.key.lanes or other.key.lanes or self.row.element != self.key.element or self.key.element == INDEX:
             before: Register = (self.key < other.key) | ((self.key == other.key) & (self.row < other.row))
-        else:  # one comparison shortens a heap's chain of dependent steps
+        else:  # one comparison is quicker than three
             before = (widened(self.key) << 32) + widened(self.row) < (widened(other.key) << 32) + widened(other.row)
         return before
 
@@ -63,7 +63,7 @@ def widened(integer: Register) -> Register:
 
 @dataclass(frozen=True)
 class Slots:
-    """Entries in memory: either sorted, or a heap with the last one on top."""
+    """Entries in memory, no two of them equal."""
 
     keys: Pointer
     indices: Pointer
@@ -86,29 +86,48 @@ class Slots:
                 place.store(where(moves, shuffle(below.value, later, range(lanes - 1, 2 * lanes - 1)), old))
                 below.value = later
 
-    def sink(self, entry: Entry, start: Operand, size: Operand) -> None:
-        """Put `entry` in place of the one in slot `start`, and let it sink to where it belongs."""
-        hole, child = Variable(start), Variable(2 * start + 1)
-        for _ in repeat_while(lambda: child.value < size):
-            left, right = child.value, least(child.value + 1, size - 1)
-            takes_right = self[left].is_before(self[right])
-            later, child.value = self[left].unless(takes_right, self[right]), size
-            with when(entry.is_before(later)):
-                self[hole.value] = later
-                hole.value = where(takes_right, right, left)
-                child.value = 2 * hole.value + 1
-        self[hole.value] = entry
+    def _partition(self, start: Register, stop: Register) -> Register:
+        """Around the median of three scattered entries, with no branch in the loop. Returns where that ends up."""
+        seed, slots = start * 31 + stop, []
+        for _ in range(3):
+            seed = seed * 6364136223846793005 + 1442695040888963407
+            slots.append(start + (((seed >> 33) & 0x7FFFFFFF) * (stop - start) >> 31))
+        first, second, third = (self[slot] for slot in slots)
+        rises = first.is_before(second)
+        middle = where(
+            rises == second.is_before(third), slots[1], where(rises == third.is_before(first), slots[0], slots[2])
+        )
+        pivot, smaller = self[middle], Variable(start)
+        self[middle] = self[stop - 1]
+        for slot in loop(start, stop - 1):
+            entry = self[slot]
+            self[slot], self[smaller.value] = self[smaller.value], entry
+            smaller.value += entry.is_before(pivot).cast("zext", INDEX)
+        self[stop - 1], self[smaller.value] = self[smaller.value], pivot
+        place: Register = smaller.value
+        return place
 
-    def sort(self, size: Operand) -> None:
-        for done in loop(1, size):
-            last = self[size - done]
-            self[size - done] = self[0]
-            self.sink(last, 0, size - done)
+    def arrange(self, among: tuple[Operand, Operand], wanted: tuple[Operand, Operand]) -> None:
+        """Quicksort, but only until the `wanted` slots hold what a full sort would put there."""
+        stack, depth = on_stack("int64", 2 * 64), Variable(2)
+        stack[0], stack[1] = among
+        for _ in repeat_while(lambda: depth.value > 0):
+            depth.value -= 2
+            start, stop = stack[depth.value], stack[depth.value + 1]
+            with when(stop - start > 1):
+                place = self._partition(start, stop)
+                # The shorter side goes on top, which bounds the depth.
+                is_low_longer = place - start > stop - place
+                for takes_low in (is_low_longer, ~is_low_longer):
+                    first, last = where(takes_low, start, place + 1), where(takes_low, place, stop)
+                    stack[depth.value], stack[depth.value + 1] = first, last
+                    depth.value += where((last - first > 1) & (first < wanted[1]) & (last > wanted[0]), 2, 0)
 
 
 class Rows(NamedTuple):
     count: Operand
     task_rows: Operand
+    wanted: Operand  # at the start of each row; the rest is left as rubbish
     loose: Operand  # entries that are still to be put in their rows
 
 
@@ -127,12 +146,14 @@ def sort_rows(call: Call, working_type: str, is_similarity: bool) -> None:
         wait_for(call.counters, 1)
         for row in loop(task * rows.task_rows, least((task + 1) * rows.task_rows, rows.count)):
             start, size = offsets[row], offsets[row + 1] - offsets[row]
-            heap = Slots((values + start).holding(keys.type_name), indices + start)
+            slots = Slots((values + start).holding(keys.type_name), indices + start)
             for slot in loop(0, size):
-                heap.keys[slot] = where(heap.indices[slot] < 0, keys.missing, keys.of(values[start + slot]))
-            for done in loop(0, size >> 1):
-                slot = (size >> 1) - 1 - done
-                heap.sink(heap[slot], slot, size)
-            heap.sort(size)
-            for slot in loop(0, size):
-                values[start + slot] = keys.value(heap.keys[slot])
+                is_missing = slots.indices[slot] < 0
+                slots[slot] = Entry(
+                    where(is_missing, keys.missing, keys.of(values[start + slot])),
+                    where(is_missing, slot, slots.indices[slot]),
+                )
+            slots.arrange((0, size), (0, least(size, rows.wanted)))
+            for slot in loop(0, least(size, rows.wanted)):
+                key, index = slots[slot]
+                values[start + slot], slots.indices[slot] = keys.value(key), where(key == keys.missing, -1, index)

@@ -12,6 +12,7 @@ from nearfar.engines.cpu.search import byte_products, corpora, scan, tree
 from nearfar.engines.cpu.search.candidates import LISTING_CYCLES, PAIR_CYCLES, VECTOR_CYCLES
 from nearfar.engines.cpu.search.quantised import Factors
 from nearfar.engines.cpu.search.screens import BYTE_PANEL, MOST_QUERIES, STREAMED_ROWS, panel_steps
+from nearfar.engines.cpu.search.selection import MOST_SORTED
 from nearfar.engines.cpu.search.tasks import Scratch, Work
 from nearfar.engines.cpu.shares import ceiling, even_share, rounded, scratch_offsets
 from nearfar.engines.cpu.tiles import STRIP_ROWS, panel_rows, strip_slots
@@ -22,7 +23,7 @@ _FEW_QUERIES = 5
 # Below these a tree, or bytes, cannot repay making them.
 _LEAST_TREE_ROWS, _LEAST_BYTE_LENGTH = 256, 16
 # For a task's queries, which should stay in the L2 cache; for their neighbours; and for all threads' scratch.
-_QUERY_BYTES, _KEPT_BYTES, _SCRATCH_BYTES = 256 << 10, 1 << 20, 96 << 20
+_QUERY_BYTES, _KEPT_BYTES, _SCRATCH_BYTES = 256 << 10, 2 << 20, 96 << 20
 # So that threads finish together, while there are enough queries in a task to hide reading the corpus.
 _TASKS_PER_THREAD, _AMPLE_QUERIES = 4, 128
 # Rows are numbered within a slice in 31 bits.
@@ -49,12 +50,12 @@ def preparation(search: Search, m: int, d: int) -> Callable[..., corpora.Prepare
 
 
 def _records(m: int, k: int) -> float:
-    """How many of m rows in random order are, when they come, among the k best so far."""
-    return k * (1 + math.log(max(m / k, 1)))
+    """How many of m rows in random order are, when they come, before the bar, which for a pile lags behind."""
+    return min(k * (1 + math.log(max(m / k, 1))) * (1 if k <= MOST_SORTED else 1.5), max(m, k))
 
 
 def _keeping_cycles(m: int, k: int) -> float:
-    return _records(m, k) * min(30 + k, 200) * (k > 1)
+    return _records(m, k) * min(30 + k, 100) * (k > 1)
 
 
 def _candidate_cycles(search: Search, m: int, d: int, k: int) -> float:
@@ -111,7 +112,7 @@ def _task_queries(search: Search, method: Method, sizes: Sizes, k: int, team_siz
         return int(sizes.n)
     unit = BYTE_PANEL if method.prepare else panel_rows(search.working_type)
     most = min(
-        MOST_QUERIES, _QUERY_BYTES // max(sizes.d * (1 if method.prepare else item), 1), _KEPT_BYTES // (2 * k * item)
+        MOST_QUERIES, _QUERY_BYTES // max(sizes.d * (1 if method.prepare else item), 1), _KEPT_BYTES // (4 * k * item)
     )
     # As many blocks as suit the team, unless that leaves them so thin that the corpus is better sliced.
     wanted = max(
@@ -138,7 +139,7 @@ def plan(search: Search, method: Method, sizes: Sizes, result_k: int, team_size:
 
     has_screen = search.screens and not is_tree and method.kernel is not scan.scan_many
     waiting = min(max(slice_rows // 32, 16), 256 + 16 * k, 4096) if has_screen else 0
-    kept_pitch = 0 if k == 1 else rounded(k, lanes)
+    kept_pitch = 0 if k == 1 else rounded(k if k <= MOST_SORTED else min(2 * k, m), lanes)
     credit = _candidate_cycles(search, slice_rows, d, k) + _WASTED_SHARE * slice_rows * method.saving
     work = Work(
         k,
@@ -162,6 +163,7 @@ def plan(search: Search, method: Method, sizes: Sizes, result_k: int, team_size:
         *scratch_offsets(
             *[(padded + lanes) * item] * 2,
             *[(kept_pitch * task_queries + 1) * item] * 2,
+            task_queries * 8,
             8 * (task_queries * (waiting + (STREAMED_ROWS if is_few else STRIP_ROWS)) + 4 * lanes),
             padded * item,
             task_queries * 8,

@@ -13,10 +13,8 @@ from nearfar.engines.cpu.shuffles import fold_lanes
 
 # Matches that a thread gathers before it reserves room for them.
 _GATHERED = 256
-
-
-# Up to this k, shifting sorted entries with vectors beats a heap, whose branches cannot be predicted.
-_MOST_SORTED = 128
+# Up to this k, entries are kept in order. More are piled up, and cut back to the k best when there are twice that.
+MOST_SORTED = 64
 
 
 class Nearest:
@@ -32,8 +30,10 @@ class Nearest:
         self.keeps_one: Register = self.k == 1
         missing = constant(self.keys.missing, self._word)
         self._set_bars(missing)
+        self._piled = context.scratch("piled", "int64")
         for query in loop(0, where(self.keeps_one, 0, task.count)):
-            self._fill(self._kept(query), self.k, missing)
+            self._fill(self._kept(query), where(self.k <= MOST_SORTED, self.k, 0), missing)
+            self._piled[query] = 0
 
     def _fill(self, slots: Slots, count: Operand, key: Register) -> None:
         lanes = self.context.formulas.lanes
@@ -58,14 +58,19 @@ class Nearest:
         return self.bars[query]
 
     def _take(self, query: Register, entry: Entry) -> None:
-        kept, self.bars[query] = self._kept(query), entry
-        with when(~self.keeps_one), either(self.k <= _MOST_SORTED) as (in_order, in_heap):
+        kept = self._kept(query)
+        with either(self.k <= MOST_SORTED) as (in_order, piled):
             with in_order:
-                kept.insert(entry, self.k)
-                self.bars[query] = kept[self.k - 1]
-            with in_heap:
-                kept.sink(entry, 0, self.k)
-                self.bars[query] = kept[0]
+                self.bars[query] = entry
+                with when(~self.keeps_one):
+                    kept.insert(entry, self.k)
+                    self.bars[query] = kept[self.k - 1]
+            with piled:
+                count = self._piled[query]
+                kept[count], self._piled[query] = entry, count + 1
+                with when(count + 1 == 2 * self.k, likely=False):
+                    kept.arrange((0, 2 * self.k), (self.k - 1, self.k))
+                    self.bars[query], self._piled[query] = kept[self.k - 1], self.k
 
     def offer(self, query: Register, entry: Entry) -> None:
         with when(entry.is_before(self.bar(query))):
@@ -93,10 +98,13 @@ class Nearest:
             start = (
                 (task.batch * context.sizes.n + task.first_query + query) * work.slices + task.slice
             ) * work.result_k
-            kept.sort(where(is_real & (self.k > _MOST_SORTED), self.k, 0))
+            count = Variable(where(is_real, self.k, 0))
+            with when(is_real & (self.k > MOST_SORTED)):
+                kept.arrange((0, self._piled[query]), (0, self.k))
+                count.value = least(self._piled[query], self.k)
             for slot in loop(0, work.result_k):
                 entry = kept[least(slot, self.k - 1)].unless(self.keeps_one, self.bars[query])
-                key = where((slot < self.k) & is_real, entry.key, self.keys.missing)
+                key = where(slot < count.value, entry.key, self.keys.missing)
                 values[start + slot] = self.keys.value(key)
                 indices[start + slot] = where(key == self.keys.missing, -1, widened(entry.row) + task.first_row)
 

@@ -49,6 +49,7 @@ class Scratch(NamedTuple):
     bar_rows: Operand
     kept_keys: Operand
     kept_rows: Operand
+    piled: Operand
     ready: Operand
     thresholds: Operand
     waiting_counts: Operand

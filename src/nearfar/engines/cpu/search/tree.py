@@ -17,7 +17,7 @@ from nearfar.engines.cpu.formulas import LaneOps
 from nearfar.engines.cpu.kernel import Call, wait_for
 from nearfar.engines.cpu.matrices import Rows, Sizes
 from nearfar.engines.cpu.memory import Pointer, lanes_of, on_stack
-from nearfar.engines.cpu.registers import FLOATS, INDEX, Operand, Register, constant, least, most, where, word
+from nearfar.engines.cpu.registers import FLOATS, Operand, Register, constant, least, most, where, word
 from nearfar.engines.cpu.search.candidates import Candidates
 from nearfar.engines.cpu.search.order import Entry, Keys, Slots, widened
 from nearfar.engines.cpu.search.selection import selection_for
@@ -48,7 +48,7 @@ def _widest(rows: Rows, order: Pointer, part: tuple[Register, Register], d: Regi
     for k in loop(0, d):
         low, high = Variable(zero + math.inf), Variable(zero - math.inf)
         for place in loop(*part, (part[1] - part[0]) // _SAMPLE + 1):
-            value = rows[order[place] & NO_ROW][k]
+            value = rows[widened(order[place])][k]
             value = where(LaneOps.abs(value) < math.inf, value, math.nan)
             low.value, high.value = (
                 where(value < low.value, value, low.value),
@@ -60,49 +60,31 @@ def _widest(rows: Rows, order: Pointer, part: tuple[Register, Register], d: Regi
     return best.value, best_low.value
 
 
-def _select(order: Pointer, part: tuple[Register, Register], middle: Register) -> None:
-    """Quickselect without a branch in its inner loop: the items before `middle` end up the smallest."""
-    start, stop, seed = Variable(part[0]), Variable(part[1]), Variable(middle)
-    for _ in repeat_while(lambda: (start.value < middle) & (middle < stop.value)):
-        size, picks = stop.value - start.value, []
-        for _ in range(3):
-            seed.value = seed.value * 6364136223846793005 + 1442695040888963407
-            picks.append(order[start.value + (((seed.value >> 32) & 0xFFFFFFFF) * size >> 32)])
-        pivot, smaller = (
-            most(least(picks[0], picks[1]), least(most(picks[0], picks[1]), picks[2])),
-            Variable(start.value),
-        )
-        for place in loop(start.value, stop.value):
-            item = order[place]
-            order[place], order[smaller.value] = order[smaller.value], item
-            smaller.value += (item <= pivot).cast("zext", INDEX)
-        is_past = smaller.value > middle
-        start.value, stop.value = where(is_past, start.value, smaller.value), where(is_past, smaller.value, stop.value)
-
-
-def _split(rows: Rows, order: Pointer, part: tuple[Register, Register], middle: Register, d: Register) -> None:
-    """An item is a coordinate's key above a row's index, so no two are equal, and duplicates keep their order."""
-    k, low = _widest(rows, order, part, d)
+def _split(rows: Rows, order: Slots, part: tuple[Register, Register], middle: Register, d: Register) -> None:
+    """Equal coordinates are ordered by row, so a box of duplicates has a useful least row."""
+    k, low = _widest(rows, order.indices, part, d)
     for place in loop(*part):
-        row = order[place] & NO_ROW
-        order[place] = (widened(Keys("float32", is_similarity=True).of((low - rows[row][k]).to("float32"))) << 32) | row
-    _select(order, part, middle)
+        order.keys[place] = Keys("float32", is_similarity=True).of(
+            (low - rows[widened(order.indices[place])][k]).to("float32")
+        )
+    order.arrange(part, (middle, middle + 1))
 
 
 def build_tree(call: Call, working_type: str, corpus_type: str) -> None:
-    """Arrays: the corpus, an int64 for each row, the leaves, and their rows' indices. The table has the lengths."""
+    """Arrays: the corpus, two int32 for each row, the leaves, and their rows' indices. The table has the lengths."""
     sizes, building, lengths = call.fields(Sizes, Building)
     source, width, d = call.arrays[0].holding(corpus_type, working_type), panel_rows(working_type), sizes.d
     for task in call.tasks():
         batch, node = task % sizes.batches, task // sizes.batches + 1
-        rows, order, count = sizes.rows(source, source, batch)[1], call.arrays[1] + batch * sizes.m, lengths[batch]
+        rows, count = sizes.rows(source, source, batch)[1], lengths[batch]
+        order = Slots(*(call.arrays[1].holding("int32") + (2 * batch + half) * sizes.m for half in (0, 1)))
         level = 63 - node.apply_counting("ctlz")
         span, is_last = building.span >> level, level == building.levels
         start = (node - (constant(1) << level)) * span
         with either(node == 1) as (root, below):
             with root:
                 for row in loop(0, count):
-                    order[row] = row
+                    order.indices[row] = word(row)
             with below:
                 wait_for(call.counters + (((node >> 1) - 1) * sizes.batches + batch), 1)
         size, smallest = Variable(span), where(is_last, 2 * width, span)
@@ -115,7 +97,7 @@ def build_tree(call: Call, working_type: str, corpus_type: str) -> None:
         leaves = call.arrays[2].holding(working_type) + batch * building.slots * d
         indices = call.arrays[3].holding("int32") + batch * building.slots
         for slot in loop(start, where(is_last, least(start + span, building.slots), 0)):
-            row = where(slot < count, order[least(slot, sizes.m - 1)] & NO_ROW, NO_ROW)
+            row = where(slot < count, widened(order.indices[least(slot, sizes.m - 1)]), NO_ROW)
             indices[slot] = word(row)
             for k in loop(0, d):
                 value = rows[where(slot < count, row, 0)][k]
@@ -177,8 +159,12 @@ class _Walk:
             gap = where(x < low, low - x, where(x > high, x - high, where((x >= low), formulas.zero, math.nan)))
             reading.add(totals, reading.terms(gap, formulas.zero, formulas.unit_scales))
         found = values(totals)
-        if formulas.metric.scaling and not formulas.value_is_scale:  # a total out of range is only known to be so
-            found = (where(formulas.suspect(found), where(found[0] > 1.0, found[0].like(2.0**60), 0.0), found[0]),)
+        if formulas.metric.scaling and not formulas.value_is_scale:
+            # Near the ends of the range, a total is only known to be there.
+            (total,), most_known = found, LaneOps.constant(found[0], 2.0**100, 2.0**1000)
+            found = (
+                where(total < LaneOps.constant(total, 2.0**-120, 2.0**-1010), 0.0, LaneOps.minimum(total, most_known)),
+            )
         store_all(reading.results, 0, found)
         p, margin = formulas.params.p, 3 * bounds.VALUE_TOLERANCE[formulas.working_type]
         share = LaneOps.maximum(1.0 - margin / where((p > 0.0) & (p < 1.0), p, 1.0), 2.0**-20)
