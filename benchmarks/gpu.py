@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import re
 import statistics
+import warnings
 from dataclasses import replace
 from functools import partial
 from unittest import mock
@@ -32,6 +33,9 @@ COLUMNS = (
     "Peer's error",
     "Extra MiB",
 )
+# Peers run under PyTorch's default settings, in which TF32 is off.
+warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")
+
 _OURS = "nearfar"
 _SAMPLES, _SAMPLE_SECONDS, _MOST_REPEATS = 7, 0.005, 200
 _COSINE, _BANDWIDTH = "cosine_similarity", "90% of bandwidth"
@@ -104,7 +108,7 @@ def bandwidth() -> float:
     return 2 * source.nbytes / seconds(partial(torch.empty_like(source).copy_, source))
 
 
-def _inputs(work: Work) -> list[torch.Tensor]:
+def inputs_of(work: Work) -> list[torch.Tensor]:
     torch.manual_seed(0)
     if work.data == "normal":  # the host would take seconds to draw the largest
         arrays = [torch.randn(shape, device="cuda", dtype=getattr(torch, work.dtype)) for shape in work.shapes]
@@ -147,7 +151,7 @@ def _extra_bytes(work: Work, inputs: list[torch.Tensor], call: Call) -> int:
 
 
 def _row(work: Work, bytes_per_second: float) -> list[str]:
-    inputs = _inputs(work)
+    inputs = inputs_of(work)
     calls = _calls(work, inputs)
     errors = {name: tensors.error(work, inputs, call()) for name, call in calls.items()}
     times = {name: seconds(call) for name, call in calls.items()}
@@ -173,7 +177,7 @@ def _row(work: Work, bytes_per_second: float) -> list[str]:
 
 def _warm_up(work: Work) -> None:
     """Fills the compilers' disk caches."""
-    calls = _calls(work, _inputs(work))
+    calls = _calls(work, inputs_of(work))
     if work.backward and math.prod(work.shapes[0]) * work.shapes[-1][-2] > _LARGEST_SHARED:
         del calls["PyTorch"]
     for call in calls.values():

@@ -111,10 +111,11 @@ def test_rows_that_are_not_finite_spoil_only_their_own_pairs(gpu, name):
     gpu.check(CDIST, x, y, upstream=upstream, metric=name)
 
 
-def test_the_tile_for_long_rows(gpu, monkeypatch):
+@pytest.mark.parametrize(("name", "dtype"), [("euclidean", "float32"), ("cosine", "float16")])
+def test_the_tiles_for_long_rows(gpu, monkeypatch, name, dtype):
     monkeypatch.setattr(product, "LONGEST_SHORT_ROW", 0)
     monkeypatch.setattr(product, "MOST_PLAIN_STEPS", 0)
-    gpu.check(CDIST, *sample((33, 150), (35, 150)).arrays())
+    gpu.check(CDIST, *sample((33, 150), (35, 150)).arrays(), dtype=dtype, metric=name)
 
 
 def test_a_long_gradient_is_summed_in_chunks(gpu, monkeypatch):
@@ -143,8 +144,10 @@ def test_without_room_for_copies_the_inputs_are_read_in_place(gpu, launched, mon
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("shape", [(9, 10), (9, 70), (33, 40)], ids=["tiny tile", "deep tile", "product"])
+@pytest.mark.parametrize("shape", [(9, 10), (9, 70), (40, 3), (33, 40)], ids=["tiny", "deep", "wide", "product"])
 def test_equal_rows_in_different_layouts_are_at_cosine_distance_zero(gpu, shape, dtype):
     (x,) = sample(shape).arrays(dtype)
-    out = gpu.call(CDIST, gpu.array(x, dtype), gpu.array(np.asfortranarray(x), dtype), metric="cosine")
+    y = np.asfortranarray(x)
+    x[:, 1], y[:, 1] = 0.0, -0.0
+    out = gpu.call(CDIST, gpu.array(x, dtype), gpu.array(y, dtype), metric="cosine")
     assert not to_float64(out).diagonal().any()

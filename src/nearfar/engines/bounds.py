@@ -78,6 +78,11 @@ def tensor_core_error(working_type: str, half_type: str, capability: int, depth:
     return 2 * low**2 + instructions * tensor_core_step_error(capability) + (roundings + 1) * unit
 
 
+def largest_cosine_error(working_type: str) -> float:
+    """What the product may lose of a cosine or a dot product. Two unit factors and their use cost 16 u."""
+    return VALUE_TOLERANCE[working_type] - 16 * UNIT_ROUNDOFF[working_type]
+
+
 def packed_square_error(working_type: str, d: int) -> float:
     """The relative error of a squared norm summed in float64 on at least 32 lanes, then rounded."""
     return (d / 32 + 16) * UNIT_ROUNDOFF["float64"] + UNIT_ROUNDOFF[working_type]

@@ -7,7 +7,7 @@ interleaving a thread's pairs. The ones here refine the hardware's estimate with
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from nearfar.engines.gpu.language import Block, jit
+from nearfar.engines.gpu.language import Block, as_bits, jit
 
 
 @jit
@@ -103,10 +103,9 @@ def _power(base: Block, exponent: Block, IS_QUICK: tl.constexpr) -> Block:
     """2^(exponent * log2(base)), with the rounding of that product put back, as it grows with the product."""
     IS_DOUBLE: tl.constexpr = base.dtype == tl.float64
     FRACTION_BITS: tl.constexpr = 52 if IS_DOUBLE else 23
-    BITS: tl.constexpr = tl.int64 if IS_DOUBLE else tl.int32
     is_subnormal = base < constant(base, 2.0**-126, 2.0**-1022)
-    bits = tl.where(is_subnormal, base * 2.0**64, base).to(BITS, bitcast=True)
-    octaves = (bits - constant(base, 0.75, 0.75).to(BITS, bitcast=True)) >> FRACTION_BITS
+    bits = as_bits(tl.where(is_subnormal, base * 2.0**64, base))
+    octaves = (bits - as_bits(constant(base, 0.75, 0.75))) >> FRACTION_BITS
     near_one = (bits - (octaves << FRACTION_BITS)).to(base.dtype, bitcast=True)
     if IS_QUICK and not IS_DOUBLE:
         # A huge exponent must not meet a logarithm whose error gave it the wrong sign.

@@ -2,9 +2,8 @@
 
 A *wide* tile gives each thread a small square of pairs in registers, so that a coordinate loaded
 once serves several. Its blocks are (threads, row groups, rows, column groups, columns). Triton
-keeps all axes but the threads' in registers, so nothing passes between
-threads. For large jobs the inputs are first transposed into panels, where one load brings a
-coordinate of four rows.
+keeps all axes but the threads' in registers, so nothing passes between threads. For large jobs
+the inputs are first transposed into panels, where one load brings a coordinate of four rows.
 
 A *deep* tile lays its threads along the coordinates. It reads the inputs where they lie, which
 suits jobs that are too small or too narrow to repay a transposition.
@@ -18,7 +17,16 @@ from nearfar.engines.gpu.language import Block, Blocks, along, jit, registers, t
 from nearfar.engines.gpu.layouts import ceil_div, covering
 from nearfar.engines.gpu.programs import Buffer, item_bytes
 from nearfar.engines.gpu.sums import Rows, Walk, evaluate, joined, walk, working_params
-from nearfar.engines.gpu.tiles import Matrix, Pairs, is_computed, item_start, locate, result_size, store_tile
+from nearfar.engines.gpu.tiles import (
+    Matrix,
+    Pairs,
+    is_computed,
+    item_start,
+    locate,
+    result_size,
+    store_pairs,
+    store_tile,
+)
 
 # Rows in a panel. Being a constant, it turns the step to the next coordinate into an immediate offset.
 PANEL = tl.constexpr(64)
@@ -109,7 +117,12 @@ def direct_tile(
         (x_rows, y_rows, (sizes.d,)), sizes.d, is_live, params, METRIC, TILE.walk, plane is not None
     )
     out += item * result_size(sizes, FORM)
-    if plane is None:
+    if plane is None and FORM == "mirrored" and TILE.thread_rows == 0:
+        # For a store in another layout Triton may compute the value again, and round it differently.
+        store_pairs(out, i, j, value, is_live, sizes, "full")
+        tl.debug_barrier()
+        store_pairs(out, j, i, tl.load(out + i.to(tl.int64) * sizes.m + j, is_live), is_live & (i < j), sizes, "full")
+    elif plane is None:
         store_tile(out, i, j, value, left >= top + TILE.rows, sizes, FORM)
     else:
         state = joined(totals, scales)
@@ -198,7 +211,8 @@ def wide_tile(pairs: Pairs, reads_panels: bool, keeps_state: bool = False) -> Ti
         rows, columns = SMALL_SQUARE
     vector = 16 // item_bytes(job.working_type)
     steps = walk(job, d, 1, 0)
-    if 0 < d <= LONGEST_UNROLLED and not metric.is_costly:
+    # Without a loop, the compiler would fuse the products of an angle's three totals in different ways.
+    if 0 < d <= LONGEST_UNROLLED and not (metric.is_costly or metric.is_angle):
         steps = replace(steps, length=int(d), unroll=int(d))
     elif reads_panels:
         steps = replace(steps, unroll=1 if metric.is_costly else UNROLLED_TERMS // (rows * columns), reads_ahead=True)

@@ -24,6 +24,11 @@ def any_of(flags: Block) -> Block:
 
 
 @jit
+def as_bits(values: Block) -> Block:
+    return values.to(tl.int64 if values.dtype == tl.float64 else tl.int32, bitcast=True)
+
+
+@jit
 def offset_of(index: Block, shape: Blocks, strides: Blocks) -> Block:
     """Where the element with this C-order index lies, among axes of this shape."""
     offset = tl.zeros_like(index).to(tl.int64)

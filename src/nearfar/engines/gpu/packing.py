@@ -13,7 +13,7 @@ import triton.language as tl
 from nearfar.engines.gpu import arithmetic
 from nearfar.engines.gpu.direct import PADDED_ROWS, padded_rows
 from nearfar.engines.gpu.formulas import bound
-from nearfar.engines.gpu.language import Block, Blocks, along, jit
+from nearfar.engines.gpu.language import Block, Blocks, along, as_bits, jit
 from nearfar.engines.gpu.layouts import ceil_div, covering
 from nearfar.engines.gpu.programs import Buffer, Length, item_bytes
 from nearfar.engines.gpu.sums import working_params
@@ -30,10 +30,11 @@ _CENTRE_DEPTH = tl.constexpr(32)
 _TILE = 1024
 # A warp's widest read of 16-bit halves.
 _MOST_DEPTH = 256
-# Each packed row has three numbers, each kind in a plane of its own.
+# Each packed row has four numbers, each kind in a plane of its own.
 SQUARE = tl.constexpr(0)
 FACTOR = tl.constexpr(1)  # takes the packed row back to its size, or to unit length for an angle
 IS_SPLIT = tl.constexpr(2)  # whether any low half is not zero
+FINGERPRINT = tl.constexpr(3)  # for an angle: bits that equal rows share
 
 
 class Packed(NamedTuple):
@@ -98,8 +99,11 @@ def _pack(
         centre += item.to(tl.int64) * sizes.d
 
     squares = tl.zeros((TILE.rows, TILE.depth), tl.float64)
+    fingerprint = as_bits(tl.zeros((TILE.rows, TILE.depth), METRIC.dtype))
     for first in range(0, sizes.d, TILE.depth):
         values = _centred((starts, row < count, strides.column, centre), first + lanes, sizes.d, METRIC.dtype)
+        # Integer sums do not depend on their order.
+        fingerprint += tl.where(values == 0.0, 0, as_bits(values)) * (2 * (first + lanes) + 1)
         squares += values.to(tl.float64) * values.to(tl.float64)
         if METRIC.dtype == tl.float64:
             # A row whose square underflows must not pass for the zero row.
@@ -136,6 +140,9 @@ def _pack(
             largest_low = tl.maximum(largest_low, tl.abs(low))
     tl.store(measures + SQUARE * plane + slot, tl.where(is_ordinary | is_zero, square, float("nan")))
     tl.store(measures + FACTOR * plane + slot, factor)
+    if METRIC.is_angle:
+        bits = tl.sum(fingerprint, 1, keep_dims=True)
+        tl.store(measures + FINGERPRINT * plane + slot, bits.to(METRIC.dtype, bitcast=True))
     if TILE.may_be_whole:
         tl.store(measures + IS_SPLIT * plane + slot, (tl.max(largest_low, 1, keep_dims=True) > 0.0).to(tl.float32))
 
@@ -196,7 +203,7 @@ def launch_packing(pairs: Pairs, half_type: str, width: int, counters: Buffer | 
 
     x_rows, y_rows = padded_rows(pairs)
     type_name, halves = ("float64", 1) if job.working_type == "float64" else (half_type, 2)
-    measures = program.scratch(3 * measure_plane(pairs), job.working_type)
+    measures = program.scratch(4 * measure_plane(pairs), job.working_type)
     x = y = Packed(program.scratch(x_rows * width * halves, type_name), measures)
     if y_rows:
         y = Packed(program.scratch(y_rows * width * halves, type_name), measures.after(x_rows))

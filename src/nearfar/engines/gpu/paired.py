@@ -26,6 +26,8 @@ WARP_BYTES = 512
 # Rows up to this long get a thread each, which spares the sum across threads.
 SHORT_ROW = 4
 SHORT_ROWS_PER_TILE = 256
+# Adjacent rows that fill a cache line.
+LEAST_ADJACENT_ROWS = 32
 # Programs for each processor that fill the card.
 WAVE = 8
 # A program that takes this many steps costs about as much as the launches that would share them out.
@@ -76,6 +78,9 @@ def _tile(job: Job, count: int, d: int, rows_are_adjacent: bool, wave: int) -> T
     size, run = _elements(job)
     if rows_are_adjacent:
         rows = covering(count, run, least=4)
+        # Narrower tiles make more and shorter programs, which leave less of the card idle at the end.
+        while rows > LEAST_ADJACENT_ROWS and count < rows * wave * 4 and d > size // rows:
+            rows //= 2
         return Tile(rows, covering(d, size // rows, least=1))
     if d <= SHORT_ROW:
         return Tile(SHORT_ROWS_PER_TILE, 1)

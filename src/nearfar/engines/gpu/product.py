@@ -12,10 +12,10 @@ import triton.language as tl
 from nearfar.engines import bounds
 from nearfar.engines.gpu import repair
 from nearfar.engines.gpu.direct import PADDED_ROWS
-from nearfar.engines.gpu.language import Block, Blocks, along, any_of, jit
+from nearfar.engines.gpu.language import Block, Blocks, along, any_of, as_bits, jit
 from nearfar.engines.gpu.layouts import ceil_div
 from nearfar.engines.gpu.marks import WORD, count_bits, to_words
-from nearfar.engines.gpu.packing import FACTOR, IS_SPLIT, SQUARE, is_narrow, launch_packing, measure_plane
+from nearfar.engines.gpu.packing import FACTOR, FINGERPRINT, IS_SPLIT, SQUARE, is_narrow, launch_packing, measure_plane
 from nearfar.engines.gpu.programs import Buffer, Card, Length
 from nearfar.engines.gpu.repair import HAS_DENSE_TILE, VOTES
 from nearfar.engines.gpu.sums import joined, repeated, unit_scales
@@ -30,17 +30,22 @@ class Tile:
     depth: int
     warps: int
     stages: int
+    registers: int | None = None
+    is_whole: bool = False  # whether no row has low halves
+    may_be_whole: bool = False  # whether that depends on the data
     carries: bool = False  # whether the total's rounding is carried into the next step
-    may_be_whole: bool = False  # whether the inputs are narrow enough to have no low halves
 
 
 # With short rows a tile is mostly its epilogue, which three small programs on a processor overlap
 # with each other's products. Long rows are bound by reads from the L2 cache, which a large tile saves.
-SHORT_TILE = Tile(128, 64, 32, 4, 3)
+SHORT_TILE = Tile(128, 64, 32, 4, 3, registers=168)
 LONG_TILE = Tile(128, 128, 64, 8, 3)
 LONGEST_SHORT_ROW = 384
+# One product takes a third of the time, so its steps are longer, to spend as little on waiting.
+WHOLE_TILE = Tile(128, 128, 128, 8, 3, is_whole=True)
+_WHOLE_TYPES = {"float16", "bfloat16", "int8", "uint8", "bool"}
 # Two float64 sums for each pair fill the registers at this size.
-DOUBLE_TILE = Tile(64, 64, 16, 4, 3)
+DOUBLE_TILE = Tile(64, 64, 16, 4, 3, is_whole=True)
 # Past this many steps, the roundings of the total would outweigh those of the tensor cores.
 MOST_PLAIN_STEPS = 32
 # Past this many terms, a sample of tiles is worth a launch of its own: it can spare a product that would fail.
@@ -90,7 +95,6 @@ def product_pairs(
     plane: Block,
     width: Block,
     limit: Block,
-    square_error: Block,
     sizes: Blocks,
     METRIC: tl.constexpr,
     TILE: tl.constexpr,
@@ -114,18 +118,16 @@ def product_pairs(
     y_slot = item.to(tl.int64) * (tl.cdiv(sizes.m, PADDED_ROWS) * PADDED_ROWS) + j
     x_measures += x_slot
     y_measures += y_slot
-    if METRIC.dtype == tl.float64:
-        negated = _negated_product(x + x_slot * width, y + y_slot * width, width, TILE, True)
-    else:
-        x += x_slot * width * 2
-        y += y_slot * width * 2
-        if TILE.may_be_whole:
-            if any_of(tl.load(x_measures + IS_SPLIT * plane)) | any_of(tl.load(y_measures + IS_SPLIT * plane)):
-                negated = _negated_product(x, y, width, TILE, False)
-            else:
-                negated = _negated_product(x, y, width, TILE, True)
-        else:
+    HALVES: tl.constexpr = 1 if METRIC.dtype == tl.float64 else 2
+    x += x_slot * width * HALVES
+    y += y_slot * width * HALVES
+    if TILE.may_be_whole:
+        if any_of(tl.load(x_measures + IS_SPLIT * plane)) | any_of(tl.load(y_measures + IS_SPLIT * plane)):
             negated = _negated_product(x, y, width, TILE, False)
+        else:
+            negated = _negated_product(x, y, width, TILE, True)
+    else:
+        negated = _negated_product(x, y, width, TILE, TILE.is_whole)
 
     x_square = tl.load(x_measures + SQUARE * plane)
     y_square = tl.load(y_measures + SQUARE * plane)
@@ -141,9 +143,9 @@ def product_pairs(
         total = negated * -x_factor * y_factor
         is_trusted = squares == squares
         if METRIC.is_angle:
-            # Only equal rows must give exactly 1, and their squares differ by rounding at most.
-            slack = tl.full((), square_error, METRIC.dtype) * squares
-            is_trusted &= (total <= limit) | (tl.abs(x_square - y_square) > slack)
+            # Only equal rows must give exactly 1.
+            x_bits, y_bits = tl.load(x_measures + FINGERPRINT * plane), tl.load(y_measures + FINGERPRINT * plane)
+            is_trusted &= (total <= limit) | (as_bits(x_bits) != as_bits(y_bits))
     count = 0
     if any_of(~is_trusted):
         ACROSS: tl.constexpr = TILE.columns // WORD
@@ -163,30 +165,34 @@ def product_pairs(
 
 
 def _shared_bytes(tile: Tile) -> int:
-    return (tile.rows + tile.columns) * tile.depth * 4 * tile.stages
+    return (tile.rows + tile.columns) * tile.depth * (2 if tile.is_whole else 4) * tile.stages
 
 
 def _fitted(tile: Tile, card: Card) -> Tile:
-    """Shorter steps, where the card's shared memory cannot hold every stage."""
-    return tile if _shared_bytes(tile) <= card.shared_bytes else _fitted(replace(tile, depth=tile.depth // 2), card)
+    """Shorter steps, where shared memory cannot hold every stage or the card's roundings would spoil a cosine."""
+    error = bounds.tensor_core_error("float32", "float16", card.capability, tile.depth, MOST_PLAIN_STEPS)
+    fits = _shared_bytes(tile) <= card.shared_bytes and error <= bounds.largest_cosine_error("float32")
+    return tile if fits else _fitted(replace(tile, depth=tile.depth // 2), card)
 
 
 def _tile(pairs: Pairs) -> Tile:
-    job = pairs.job
-    if job.working_type == "float64":
-        return replace(DOUBLE_TILE, carries=pairs.sizes.d > 1024 * DOUBLE_TILE.depth)
-    tile = _fitted(SHORT_TILE if pairs.sizes.d <= LONGEST_SHORT_ROW else LONG_TILE, pairs.program.card)
-    return replace(tile, carries=pairs.sizes.d > MOST_PLAIN_STEPS * tile.depth, may_be_whole=is_narrow(pairs))
+    d = pairs.sizes.d
+    if pairs.job.working_type == "float64":
+        return replace(DOUBLE_TILE, carries=d > 1024 * DOUBLE_TILE.depth)
+    is_whole = not pairs.formula().is_gap and {pairs.x.buffer.type_name, pairs.y.buffer.type_name} <= _WHOLE_TYPES
+    tile = SHORT_TILE if d <= LONGEST_SHORT_ROW else WHOLE_TILE if is_whole else LONG_TILE
+    tile = _fitted(replace(tile, is_whole=is_whole), pairs.program.card)
+    return replace(tile, carries=d > MOST_PLAIN_STEPS * tile.depth, may_be_whole=is_narrow(pairs) and not is_whole)
 
 
-def _limits(pairs: Pairs, tile: Tile, steps: int) -> tuple[float, float]:
-    """The guard's threshold, and how far a square may be off."""
+def _limit(pairs: Pairs, tile: Tile, steps: int) -> float:
+    """The guard's threshold."""
     working_type, capability = pairs.job.working_type, pairs.program.card.capability
-    square_error = bounds.packed_square_error(working_type, pairs.sizes.d)
     if not pairs.formula().is_gap:
-        return bounds.largest_trusted_cosine(working_type), 2 * square_error
+        return bounds.largest_trusted_cosine(working_type)
     dot_error = bounds.tensor_core_error(working_type, "float16", capability, tile.depth, 2 if tile.carries else steps)
-    return bounds.least_trusted_gap(working_type, dot_error, square_error, pairs.job.metric.degree), square_error
+    square_error = bounds.packed_square_error(working_type, pairs.sizes.d)
+    return bounds.least_trusted_gap(working_type, dot_error, square_error, pairs.job.metric.degree)
 
 
 def launch_product(pairs: Pairs, out: Buffer) -> None:
@@ -205,10 +211,11 @@ def launch_product(pairs: Pairs, out: Buffer) -> None:
             product_pairs,
             count,
             (*x, *y, out, ledger.marks, ledger.counts, ledger.verdicts),
-            *(spacing, is_sample, measure_plane(pairs), width, *_limits(pairs, tile, steps), pairs.sizes),
+            *(spacing, is_sample, measure_plane(pairs), width, _limit(pairs, tile, steps), pairs.sizes),
             *(pairs.formula(is_quick=True), tile, pairs.form, ledger.most_listed),
             warps=tile.warps,
             stages=tile.stages,
+            registers=tile.registers,
         )
     # The packed rows have served, and their memory is large enough for the panels.
     panels = replace(x.rows, type_name=pairs.job.working_type), replace(y.rows, type_name=pairs.job.working_type)
