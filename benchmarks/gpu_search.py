@@ -16,8 +16,7 @@ import torch.nn.functional as F
 import triton
 
 import nearfar as nf
-from benchmarks.gpu import _inputs as inputs_of
-from benchmarks.gpu import bandwidth, seconds
+from benchmarks.gpu import bandwidth, inputs_of, seconds
 from benchmarks.harness import Call, duration, print_table
 from benchmarks.sentences import sentence_embeddings
 from benchmarks.tensors import with_backward

@@ -259,3 +259,14 @@ def test_too_many_matches_are_refused(gpu, take):
     take(None)
     with pytest.raises(ValueError, match="6 matches"):
         search(gpu, gpu.array(np.ones((3, 2))), r=0, max_matches=5)
+
+
+@pytest.mark.parametrize("d", [1, 2])
+def test_the_curve_moves_from_each_cell_to_one_beside_it(gpu, take, d):
+    take("boxes")
+    grid = np.stack(np.meshgrid(*[np.arange(4)] * d), -1).reshape(-1, d)
+    # Once squashed, these lie one in each quarter of an axis.
+    rows = gpu.array(np.array([-(2.0**16), -1, 1, 2.0**16])[grid][None])
+    measure = resolve("euclidean")
+    labels = searcher.prepare(Search(measure.metric, measure.params, *["float32"] * 3), rows)[0]
+    assert (np.abs(np.diff(grid[to_numpy(labels[0])], axis=0)).sum(1) == 1).all()

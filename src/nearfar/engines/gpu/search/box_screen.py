@@ -1,8 +1,8 @@
 """Bounds for short rows, from bounding boxes.
 
-The corpus is copied in the order of a Z-shaped curve, on which consecutive rows lie close together.
+The corpus is copied in the order of a Hilbert curve, on which consecutive rows lie close together.
 A group's bound is the value of the point of its box that is nearest to the query. With groups of
-about sqrt(m) / 4 rows, a query costs about sqrt(m) steps in place of m.
+about sqrt(m) / 2 rows, a query costs about sqrt(m) steps in place of m.
 """
 
 import math
@@ -19,7 +19,7 @@ from nearfar.engines.gpu.programs import Buffer, Length, Stride, item_bytes
 from nearfar.engines.gpu.search import frames, keys
 from nearfar.engines.gpu.search.ranking import Space
 from nearfar.engines.gpu.search.tasks import Chunk, Groups, Provider, Task, grouped, length_of
-from nearfar.engines.gpu.sums import unit_scales, working_params
+from nearfar.engines.gpu.sums import joined, unit_scales, working_params
 from nearfar.engines.gpu.tiles import Matrix, Sizes, Strides, item_start, locate
 
 # In more dimensions a box is near most queries, unless the corpus is huge.
@@ -28,7 +28,7 @@ LONGEST_ROW = 4
 _ROWS = tl.constexpr(512)
 _LEAST_GROUP = 16
 # A query reads every group's bound, and measures several groups. This many times sqrt(m) groups balances the two.
-GROUPS_PER_ROOT = 4
+GROUPS_PER_ROOT = 2
 # A tile of bounds.
 _QUERIES = tl.constexpr(16)
 _BOXES = tl.constexpr(128)
@@ -41,27 +41,51 @@ class Boxes(NamedTuple):
 
 
 @jit
+def _along_curve(cells: Blocks, BITS: tl.constexpr) -> Block:
+    """A cell's place on the Hilbert curve. Its boxes overlap half as much as those of a Z-shaped curve.
+
+    From the highest bit down, each axis either mirrors the lower bits of the first axis or exchanges
+    its own with them. The bits so met, interleaved, are the Gray code of the place.
+    """
+    code = tl.zeros(cells[0].shape, tl.int64)
+    for bit in range(BITS - 1, -1, -1):
+        lower = (1 << bit) - 1
+        first = cells[0]
+        others: Blocks = ()
+        for k in tl.static_range(len(cells)):
+            is_set = (cells[k] >> bit & 1) != 0
+            code = code * 2 + is_set.to(tl.int64)
+            exchanged = tl.where(is_set, 0, (first ^ cells[k]) & lower)
+            first ^= tl.where(is_set, lower, exchanged)
+            if k > 0:
+                others += (cells[k] ^ exchanged,)
+        cells = joined((first,), others)
+    for power in tl.static_range(6):
+        code ^= code >> (1 << power)
+    return code
+
+
+@jit
 def code_rows(
     y: Block, lengths: Block, centre: Block, lift: Block, codes: Block, strides: Blocks, sizes: Blocks, D: tl.constexpr
 ) -> None:
-    """Squashes each coordinate into (0, 1), so no outlier leaves the grid, and interleaves their bits."""
+    """Squashes each coordinate into (0, 1), so that no outlier leaves the grid. Padding and NaN come last."""
     BITS: tl.constexpr = min(62 // D, 22)
     tiles = tl.cdiv(sizes.m, _ROWS)
     item = tl.program_id(0) // tiles
     row = tl.program_id(0) % tiles * _ROWS + tl.arange(0, _ROWS)
     is_live = row < length_of(lengths, item, sizes.m)
     starts = item_start(y, strides, item, sizes) + row.to(tl.int64) * strides.row
-    code = tl.zeros((_ROWS,), tl.int64)
+    cells: Blocks = ()
     for k in tl.static_range(D):
         values = tl.load(starts, is_live, 0)
         values = values.to(lift.dtype.element_ty) - tl.load(centre + item.to(tl.int64) * D + k)
         values = (values * tl.load(lift + item)).to(tl.float32)
         squashed = values / (tl.abs(values) + 2.0 ** (frames.TYPICAL_OCTAVE + 2))
         is_live &= values == values
-        cell = (tl.where(tl.abs(squashed) < 1.0, squashed + 1.0, 0.0) * 2.0 ** (BITS - 1)).to(tl.int64)
-        for bit in tl.static_range(BITS):
-            code |= (cell >> bit & 1) << (bit * D + k)
+        cells += ((tl.where(tl.abs(squashed) < 1.0, squashed + 1.0, 0.0) * 2.0 ** (BITS - 1)).to(tl.int32),)
         starts += strides.column
+    code = _along_curve(cells, BITS)
     tl.store(codes + item.to(tl.int64) * sizes.m + row, tl.where(is_live, code, keys.highest(code)), row < sizes.m)
 
 

@@ -38,8 +38,9 @@ from nearfar.metrics import angles
 _unit_factor = bound(angles.unit_factor)
 _is_suspect_square = bound(angles.is_suspect_square)
 
-# Up to this length g and e are below 1%, so doubling them covers the terms of higher order.
+# Up to this length g and e are below 1%, so 2% more covers the terms of higher order.
 LONGEST_ROW = 2**16
+_HIGHER_ORDERS = 1.02
 # Rows that are packed together. In the corpus they share their largest residual and norm.
 _BLOCK = tl.constexpr(16)
 _STEP = 64  # coordinates: one cache line of halves
@@ -279,10 +280,13 @@ def _whole(count: int, unit: int) -> int:
 
 
 def _errors(task: Task) -> Errors:
-    """A sum of squares runs on at least 16 lanes. Only an angle's rows are scaled by one, and others round twice."""
+    """A sum of squares rounds a term at most width / 16 + 6 times, and a bias and a score cost 10 more.
+
+    An angle's rows are scaled by the root of such a sum. Other rows are only centred and made float32.
+    """
     unit, width = rounding.UNIT_ROUNDOFF["float32"], packed_width(task.pairs.sizes.d)
-    sums = 2 * (width / 16 + 16) * unit
-    product = 2 * width / 16 * rounding.tensor_core_step_error(task.program.card.capability)
+    sums = _HIGHER_ORDERS * (width / 16 + 16) * unit
+    product = _HIGHER_ORDERS * width / 16 * rounding.tensor_core_step_error(task.program.card.capability)
     return Errors(sums, product + sums, sums if task.pairs.formula().is_angle else 4 * unit)
 
 

@@ -37,7 +37,7 @@ LONG_ROWS = 16
 UNROLL = 2
 # Sixteen warps fit a processor. Short rows need fewer registers, and more warps to hide their many short waits.
 REGISTERS = 128
-SHORT_REGISTERS = 80
+SHORT_REGISTERS = 64
 # Bounds that a thread reads at once. The seeds are chosen among that many for each thread.
 MANY_BOUNDS = 16
 FEW_BOUNDS = 4
@@ -50,8 +50,9 @@ _SHARED_WARPS = 8
 _LEAST_LISTED = tl.constexpr(32)
 # Sorting fewer entries than this takes hardly less time.
 _LEAST_SORTED = 64
-# Measuring a row here costs about as much as this many rows of the direct screen.
-_DIRECT_SPEEDUP = tl.constexpr(8)
+# A row costs about six times what it does in the direct screen. Measuring at most one in this many before
+# calling for that screen therefore adds at most a fifth to its time.
+_ROWS_PER_TRY = tl.constexpr(32)
 # Besides that share of the rows scanned, a query may measure in vain this many times what it expects to.
 _LEAST_PATIENCE = 4
 
@@ -274,8 +275,8 @@ def rank_rows(
                 waiting += more
                 first += TILE.bounds
             if is_open is not None:
-                in_vain = state.measured - (state.found.to(tl.int64) << groups.shift)
-                allowed = quota.patience + (first.to(tl.int64) << groups.shift) // _DIRECT_SPEEDUP
+                in_vain = state.measured + ((waiting - state.found).to(tl.int64) << groups.shift)
+                allowed = quota.patience + (first.to(tl.int64) << groups.shift) // _ROWS_PER_TRY
                 gives_up = (quota.is_retry == 0) & (in_vain > allowed)
     if is_open is not None:
         tl.store(is_open + slot, gives_up.to(tl.int32), quota.is_retry == 0)

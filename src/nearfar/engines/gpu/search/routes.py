@@ -22,6 +22,8 @@ MOST_UNSCREENED_CORPUS = 2**16
 LEAST_BOXED_ROWS = 4096
 LEAST_BOXED_PAIRS = 2**28
 LEAST_PRODUCT_WORK = 2**28
+# Fewer coordinates than this cost a query less than its packing and its ranking do.
+LEAST_PRODUCT_CORPUS = 2048
 # Packing moves twice the bytes that one pass does, which the direct screen makes for four queries.
 LEAST_PACKING_QUERIES = 9
 # With this many queries for each processor, a thread apiece keeps it busy.
@@ -29,7 +31,11 @@ LEAST_SINGLE_QUERIES = 128
 # A thread of either screen takes at least 4 rows at once, and of the product at most 32.
 _LEAST_GROUP = 4
 _MOST_GROUP = 32
-GROUP_FACTOR = 1.0
+
+
+def _suits_product(search: Search, m: int, d: int) -> bool:
+    has_product = search.metric.product is not None and search.params.floor == 0
+    return has_product and m * d >= LEAST_PRODUCT_CORPUS and d <= product_screen.LONGEST_ROW
 
 
 def screen_of_corpus(search: Search, m: int, d: int) -> Screen:
@@ -38,8 +44,7 @@ def screen_of_corpus(search: Search, m: int, d: int) -> Screen:
         return None
     if d <= box_screen.LONGEST_ROW and search.metric.has_box_bound and m >= LEAST_BOXED_ROWS:
         return "boxes"
-    has_product = search.metric.product is not None and search.params.floor == 0
-    return "product" if has_product and box_screen.LONGEST_ROW < d <= product_screen.LONGEST_ROW else "direct"
+    return "product" if _suits_product(search, m, d) else "direct"
 
 
 @lru_cache(maxsize=1024)
@@ -48,12 +53,12 @@ def choose_screen(search: Search, ordinal: int, x: Operand, y: Operand, is_prepa
     screen, work = screen_of_corpus(search, m, d), items * n * m * d
     if screen is None or (work <= MOST_UNSCREENED_WORK and m * d <= MOST_UNSCREENED_CORPUS):
         return None
-    if screen == "boxes" and not is_prepared:
-        return screen if items * n * m >= LEAST_BOXED_PAIRS and n >= direct_screen.LEAST_WIDE else "direct"
-    if screen == "product" and not is_prepared:
-        has_room = start(search, ordinal, x, y).has_room(items * product_screen.packed_bytes(m, d))
-        return screen if has_room and n >= LEAST_PACKING_QUERIES and work >= LEAST_PRODUCT_WORK else "direct"
-    return screen
+    if is_prepared or (screen == "boxes" and items * n * m >= LEAST_BOXED_PAIRS and n >= direct_screen.LEAST_WIDE):
+        return screen
+    # Short rows cost the direct screen about as much as padded ones would.
+    pays = n >= LEAST_PACKING_QUERIES and items * n * m * product_screen.packed_width(d) >= LEAST_PRODUCT_WORK
+    has_room = start(search, ordinal, x, y).has_room(items * product_screen.packed_bytes(m, d))
+    return "product" if _suits_product(search, m, d) and pays and has_room else "direct"
 
 
 @lru_cache(maxsize=1024)
@@ -67,8 +72,8 @@ def _balanced_groups(task: Task, k: int) -> Groups:
     """A bound is moved three times, and the rows of about k groups once. This size makes the two costs equal."""
     _, _, m, d = task.pairs.sizes
     row_bytes = max(d, ranking.LANES) * item_bytes(task.search.corpus_type)
-    size = GROUP_FACTOR * math.sqrt(3 * m * item_bytes(task.key_type) / ((k + 2) * row_bytes))
-    return grouped(m, covering(int(size / math.sqrt(2)), _MOST_GROUP, least=_LEAST_GROUP))
+    size = math.sqrt(3 * m * item_bytes(task.key_type) / ((k + 2) * row_bytes))
+    return grouped(m, covering(math.ceil(size / math.sqrt(2)), _MOST_GROUP, least=_LEAST_GROUP))
 
 
 def _outputs(task: Task, goal: Goal, k: int) -> Outputs:
