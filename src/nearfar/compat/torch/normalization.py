@@ -31,8 +31,9 @@ _LEAST_EPS = 1e-37
 
 
 def _may_overflow(x: Tensor, norms: Tensor) -> bool:
-    """Only an ordinary CPU tensor can be asked without a wait or a graph break."""
-    return is_dynamo_compiling() or not (x.is_cpu and is_ordinary(x, None)) or bool(norms.isinf().any())
+    """Only the CPU engine's ordinary tensors can be asked without a wait or a graph break."""
+    can_ask = not is_dynamo_compiling() and x.is_cpu and choice.chosen.name != "portable" and is_ordinary(x, None)
+    return not can_ask or bool(norms.isinf().any())
 
 
 def _divided(x: Tensor, plan: NormPlan, eps: float) -> Array:
