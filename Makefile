@@ -11,8 +11,10 @@ DEV := .venv
 demo: $(DEMO)/installed
 	$(DEMO)/bin/python examples/digits.py
 
+# The workers already fill the cores, so idle OpenMP threads must not spin. Each worker takes a run of
+# neighbouring tests, as those share their kernels.
 test: lint
-	$(DEV)/bin/python -m pytest -q -n auto --dist loadgroup
+	OMP_WAIT_POLICY=PASSIVE $(DEV)/bin/python -m pytest -q -n auto --dist worksteal $(ARGS)
 
 lint: $(DEV)/installed
 	$(DEV)/bin/ruff check

@@ -9,8 +9,6 @@ import torch
 import nearfar as nf
 from nearfar.compat import torch as drop_ins
 
-pytestmark = pytest.mark.xdist_group("opinfo")  # importing the records takes seconds
-
 RECORDS = (
     "cdist",
     "linalg.vector_norm",

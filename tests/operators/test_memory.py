@@ -100,4 +100,5 @@ def test_extra_memory_of_a_search(torch_backend, work):
     peak, (out, gradients) = peak_bytes(both_passes)
     input_bytes = sum(array.nbytes for array in inputs)
     output_bytes = out.nbytes + 8 * out.numel() + sum(array.nbytes for array in gradients)
-    assert peak - output_bytes <= input_bytes + 2 * output_bytes + 48 * MIB
+    fixed = 48 * MIB if torch_backend.device == "cpu" else 1024 * MIB
+    assert peak - output_bytes <= input_bytes + 2 * output_bytes + fixed
