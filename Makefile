@@ -6,14 +6,16 @@ BENCH ?= benchmarks
 DEMO := .venv-demo
 DEV := .venv
 
-.PHONY: demo test lint bench
+.PHONY: demo test pytest lint bench
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/python examples/digits.py
 
+test: lint pytest
+
 # The workers already fill the cores, so idle OpenMP threads must not spin. Each worker takes a run of
 # neighbouring tests, as those share their kernels.
-test: lint
+pytest: $(DEV)/installed
 	OMP_WAIT_POLICY=PASSIVE $(DEV)/bin/python -m pytest -q -n auto --dist worksteal $(ARGS)
 
 lint: $(DEV)/installed
@@ -32,7 +34,7 @@ $(DEMO)/installed: requirements/demo.txt pyproject.toml
 
 $(DEV)/installed: requirements/demo.txt requirements/test.txt pyproject.toml
 	$(PYTHON) -m venv $(DEV)
-	$(DEV)/bin/pip install -q -r requirements/test.txt -e .
+	$(DEV)/bin/pip install -q --no-compile -r requirements/test.txt -e .
 	touch $@
 
 $(DEV)/peers-installed: $(DEV)/installed requirements/bench.txt
