@@ -37,7 +37,8 @@ def one_instruction(x, y, total):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("is_total_largest", [False, True])
-def test_tensor_cores_round_as_the_bound_assumes(dtype, is_total_largest):
+@pytest.mark.parametrize("warps", [1, 4], ids=["one warp's instruction", "four warps' instruction"])
+def test_tensor_cores_round_as_the_bound_assumes(dtype, is_total_largest, warps):
     """One term is 1, and the others fall just short of each bit near the end of float32."""
     x = ((1 - 2.0**-8) * 2.0 ** -(8 + torch.arange(64.0) % 6))[:, None].repeat(1, 16)
     y = (2.0**-13 * (1 + torch.arange(64.0) // 16)).repeat(16, 1)
@@ -46,7 +47,7 @@ def test_tensor_cores_round_as_the_bound_assumes(dtype, is_total_largest):
         x[:, 0] = y[0] = 1
     x, y, total = x.to("cuda", dtype), y.to("cuda", dtype), total.cuda()
     exact = x.double() @ y.double() + total
-    one_instruction[(1,)](x, y, total)
+    one_instruction[(1,)](x, y, total, num_warps=warps)
     worst = ((total - exact).abs() / exact).max().item()
     bound = bounds.tensor_core_step_error(programs.card(0).capability)
     assert bound / 4 < worst <= bound
