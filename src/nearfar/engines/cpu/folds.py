@@ -16,7 +16,7 @@ from nearfar.engines.cpu.flow import Variable, blocks, either, loop, vectors, wh
 from nearfar.engines.cpu.formulas import MERGES, Formulas
 from nearfar.engines.cpu.memory import Pointer, on_stack, stack_rows
 from nearfar.engines.cpu.registers import Operand, Register, first_lanes, least, most, unify, where
-from nearfar.engines.cpu.shuffles import column_count, columns_within, fold_each
+from nearfar.engines.cpu.shuffles import column_count, columns_within, fold_each, load_columns
 from nearfar.metrics.definition import Fold, Values
 
 # The most terms that are added one after another.
@@ -96,7 +96,7 @@ class Along:
     # Known if the rows are evenly spaced, which makes short ones faster to read.
     spacings: tuple[Spacing, Spacing] | None = None
 
-    def _group(self, first: Register, members: list[Register]) -> Iterator[tuple[list[Pointer], Operand]]:
+    def _group(self, first: Register, members: list[Operand]) -> Iterator[tuple[list[Pointer], Operand]]:
         """For x and any y: one row for each lane, and how many items may be read from the start of each."""
         for side, start in enumerate(filter(None, self.locate(first))):
             if self.spacings is None:
@@ -139,20 +139,28 @@ class Along:
         self._fold_long(reading, (pairs[0] + 2 * half, pairs[1]), coordinates, self.sums)
 
     def _fold_short(self, reading: Pass, pairs: Range, coordinates: Range) -> None:
-        formulas, lanes, (start, stop) = reading.formulas, reading.formulas.lanes, coordinates
-        last_group = most(pairs[1] - lanes, pairs[0])  # overlaps the one before it
+        lanes, (start, stop) = reading.formulas.lanes, coordinates
+        width, done = column_count(self.locate(unify(0)[0])[0]), Variable(pairs[0])
         members = [least(lane, pairs[1] - pairs[0] - 1) for lane in range(lanes)]
-        for index in loop(*pairs, lanes):
+        if self.spacings and reading.scales is None:
+            # Points, which one load covers, spend most of their time on the checks that this loop leaves out.
+            ends = [length for _, length in self._group(unify(pairs[0])[0], [0, pairs[1] - pairs[0] - 1])]
+            with when((stop <= width) & (start == 0) & (reduce(least, ends) >= width)):
+                for done.value in loop(pairs[0], pairs[1] - lanes + 1, lanes):
+                    totals, sides = reading.running(), self._group(done.value, list(range(lanes)))
+                    _add_columns(
+                        reading, totals, [load_columns(rows) for rows, _ in sides], reading.formulas.unit_scales, stop
+                    )
+                    store_all(reading.results, done.value, values(totals))
+                    done.value += lanes
+        last_group = most(pairs[1] - lanes, pairs[0])  # overlaps the one before it
+        for index in loop(done.value, pairs[1], lanes):
             first, totals = least(index, last_group), reading.running()
-            scales = formulas.unit_scales if reading.scales is None else load_all(reading.scales, first)
-            sides = list(self._group(first, members))
-            width = column_count(sides[0][0][0])
+            scales = reading.formulas.unit_scales if reading.scales is None else load_all(reading.scales, first)
+            groups = list(self._group(first, members))
             for k in loop(start, stop, width):
-                loaded = [columns_within([row + k for row in rows], most(stop, length) - k) for rows, length in sides]
-                x_columns, y_columns, *_ = *loaded, [formulas.zero] * width
-                for offset, columns in enumerate(zip(x_columns, y_columns, strict=True)):
-                    with when(k + offset < stop):
-                        reading.add(totals, reading.terms(*columns, scales))
+                loaded = [columns_within([row + k for row in rows], most(stop, length) - k) for rows, length in groups]
+                _add_columns(reading, totals, loaded, scales, stop - k)
             store_all(reading.results, first, values(totals))
 
     def _fold_long(self, reading: Pass, pairs: Range, coordinates: Range, sums: int) -> None:
@@ -171,6 +179,16 @@ class Along:
             for result, square in zip(reading.results, unfolded, strict=True):
                 each = [(square + row * lanes).load() for row in range(lanes)]
                 (result + first).store(fold_each(each, MERGES[reading.fold]))
+
+
+def _add_columns(
+    reading: Pass, totals: list[Variable], sides: list[list[Register]], scales: Values, count: Operand
+) -> None:
+    """The first `count` columns of x and of any y."""
+    x_columns, y_columns, *_ = *sides, [reading.formulas.zero] * len(sides[0])
+    for offset, columns in enumerate(zip(x_columns, y_columns, strict=True)):
+        with when(count > offset):
+            reading.add(totals, reading.terms(*columns, scales))
 
 
 def _fold_row(reading: Pass, x: Pointer, y: Pointer | None, scales: Values, coordinates: Range, sums: int) -> Values:
