@@ -4,6 +4,7 @@ Preparation is timed too. FlashLib and PyKeOps take part where they are installe
 """
 
 import argparse
+import gc
 import importlib.util
 import multiprocessing
 import os
@@ -155,6 +156,7 @@ def _ours(row: Row, r: float, x: torch.Tensor, y: torch.Tensor) -> Call:
 
 
 def _with_extra_bytes(call: Call):
+    gc.collect()  # tensors freed during the call would hide what it takes
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     result = call()
