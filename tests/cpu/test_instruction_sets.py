@@ -26,6 +26,16 @@ def test_each_form_that_this_processor_can_run(python, name, features, width):
     assert python(CHECKS, **target(name, features)) == str(width)
 
 
+@pytest.mark.skipif(HOST & AVX512 != AVX2, reason="for an AVX2 processor that cannot run that form itself")
+def test_the_widest_form_emulated(python):
+    script = f"""
+        import runpy
+        runpy.run_path({str(CHECKS.with_name("emulate_avx512.py"))!r})
+        runpy.run_path({str(CHECKS)!r}, run_name="__main__")
+    """
+    assert python(script) == "64"
+
+
 @pytest.mark.skipif("sse2" not in HOST, reason="Numba compiles only for the host's architecture")
 @pytest.mark.parametrize(("more", "instruction"), [({"avx512vnni"}, "vpdpbusd"), (set(), "vpmaddubsw")])
 def test_the_widest_forms_compile_to_their_own_instructions(python, tmp_path, more, instruction):
