@@ -9,10 +9,12 @@ the threshold. The rest *wait*, and most of them are dropped later without being
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from nearfar.engines.bounds import VALUE_TOLERANCE
 from nearfar.engines.cpu import host
 from nearfar.engines.cpu.direct import Direct
 from nearfar.engines.cpu.flow import Variable, either, loop, repeat_while, when
 from nearfar.engines.cpu.folds import CHAIN, Along, Pass, Range, State, load_all, store_all, values
+from nearfar.engines.cpu.formulas import Formulas
 from nearfar.engines.cpu.memory import Pointer, lanes_of
 from nearfar.engines.cpu.registers import Operand, Register, least, most, where, word
 from nearfar.engines.cpu.search.order import Entry, widened
@@ -23,6 +25,12 @@ from nearfar.engines.cpu.unit_rows import UnitRows, row_squares
 
 # Cycles to list a candidate, and to work out its value: for the pair, and for each vector of it.
 LISTING_CYCLES, PAIR_CYCLES, VECTOR_CYCLES = 40, 60, 8
+
+
+def screening_margin(formulas: Formulas) -> Operand:
+    """More than two formulas that each meet the contract can differ by, relative to a distance."""
+    p = formulas.params.p
+    return 3 * VALUE_TOLERANCE[formulas.working_type] / where((p > 0.0) & (p < 1.0), p, 1.0)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from nearfar.engines.cpu.memory import Pointer, lanes_of, on_stack
 from nearfar.engines.cpu.registers import Operand, Register, first_lanes, where
 from nearfar.engines.cpu.search import byte_products
 from nearfar.engines.cpu.search.byte_products import WORDS, add_products, no_sums, widened_sums
-from nearfar.engines.cpu.search.candidates import Candidates
+from nearfar.engines.cpu.search.candidates import Candidates, screening_margin
 from nearfar.engines.cpu.search.quantised import QUERY, Factors, Quantiser, estimate, least_score, score_bound
 from nearfar.engines.cpu.search.tasks import Context, Task
 from nearfar.engines.cpu.shuffles import fold_each, fold_lanes
@@ -74,10 +74,9 @@ class Singly:
         score = value if formulas.metric.is_similarity else -value
         if formulas.metric.product is Product.ANGLE:
             return score + margin, score
-        p = formulas.params.p
         # What overflows in one formula may just fit in the other.
-        nearer = LaneOps.maximum(score, LaneOps.constant(p, -3e38, -1e308)) * (
-            1.0 - margin / where((p > 0.0) & (p < 1.0), p, 1.0)
+        nearer = LaneOps.maximum(score, LaneOps.constant(formulas.params.p, -3e38, -1e308)) * (
+            1.0 - screening_margin(formulas)
         )
         return nearer + least_normal, score
 

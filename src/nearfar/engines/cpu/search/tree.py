@@ -9,7 +9,6 @@ consecutive leaves or nodes, so one pass over the coordinates bounds all of its 
 import math
 from typing import Any, NamedTuple
 
-from nearfar.engines import bounds
 from nearfar.engines.cpu.direct import Direct
 from nearfar.engines.cpu.flow import Variable, blocks, either, loop, repeat_while, set_bits, true_lanes, when
 from nearfar.engines.cpu.folds import store_all, values
@@ -18,7 +17,7 @@ from nearfar.engines.cpu.kernel import Call, wait_for
 from nearfar.engines.cpu.matrices import Rows, Sizes
 from nearfar.engines.cpu.memory import Pointer, lanes_of, on_stack
 from nearfar.engines.cpu.registers import FLOATS, Operand, Register, constant, least, most, where, word
-from nearfar.engines.cpu.search.candidates import Candidates
+from nearfar.engines.cpu.search.candidates import Candidates, screening_margin
 from nearfar.engines.cpu.search.order import Entry, Keys, Slots, widened
 from nearfar.engines.cpu.search.selection import selection_for
 from nearfar.engines.cpu.search.tasks import Context
@@ -166,9 +165,10 @@ class _Walk:
                 where(total < LaneOps.constant(total, 2.0**-120, 2.0**-1010), 0.0, LaneOps.minimum(total, most_known)),
             )
         store_all(reading.results, 0, found)
-        p, margin = formulas.params.p, 3 * bounds.VALUE_TOLERANCE[formulas.working_type]
-        share = LaneOps.maximum(1.0 - margin / where((p > 0.0) & (p < 1.0), p, 1.0), 2.0**-20)
-        bound: Register = LaneOps.minimum(self.direct.finish(0)[0], LaneOps.constant(p, 3e38, 1e308)) * share
+        share = LaneOps.maximum(1.0 - screening_margin(formulas), 2.0**-20)
+        bound: Register = (
+            LaneOps.minimum(self.direct.finish(0)[0], LaneOps.constant(formulas.params.p, 3e38, 1e308)) * share
+        )
         return bound
 
     def _open(self, node: Register) -> None:
