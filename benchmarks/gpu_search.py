@@ -9,7 +9,7 @@ import importlib.util
 import multiprocessing
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -21,7 +21,7 @@ from benchmarks.gpu import bandwidth, inputs_of, seconds
 from benchmarks.harness import Call, duration, print_table
 from benchmarks.sentences import sentence_embeddings
 from benchmarks.tensors import with_backward
-from benchmarks.work import Work
+from benchmarks.work import SearchWork, Work
 
 COLUMNS = ("Work", "nearfar", "Ratio", "Target", "Wrong", "Extra MiB", "Peers, fastest first, with their wrong rows")
 _CHECKED_ROWS = 128
@@ -32,18 +32,7 @@ _BANDWIDTH = "85% of bandwidth"
 _TOLERANCE = 2e-5
 
 
-@dataclass(frozen=True)
-class Row:
-    n: int
-    m: int
-    d: int
-    k: int = 10
-    target: str = "2x"
-    batch: int = 1
-    metric: str = "euclidean"
-    data: str = "normal"
-    kind: str = "knn"  # or "Index.knn", or "radius", whose r gives about k matches a query
-
+class Row(SearchWork):
     def __str__(self) -> str:
         shape = " x ".join(f"{size:,}" for size in (*[self.batch] * (self.batch > 1), self.n, self.m, self.d))
         return f"{self.kind} {self.metric} {shape} k={self.k} {self.data}".removesuffix(" normal")

@@ -3,7 +3,7 @@
 import argparse
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from sklearn.neighbors import NearestNeighbors
 import nearfar as nf
 from benchmarks import sentences
 from benchmarks.harness import duration, peak_bytes, print_table, race
-from benchmarks.work import Work
+from benchmarks.work import SearchWork, Work
 
 COLUMNS = (
     "Work",
@@ -36,18 +36,7 @@ _TOLERANCE = 2e-5
 _CHUNK_PAIRS, _MOST_PAIRS = 1 << 24, 2e9
 
 
-@dataclass(frozen=True)
-class Row:
-    n: int
-    m: int
-    d: int
-    k: int = 10
-    target: str = "2x"
-    batch: int = 1
-    metric: str = "euclidean"
-    data: str = "normal"
-    kind: str = "knn"  # or "Index.knn", or "radius", whose r gives about k matches a query
-
+class Row(SearchWork):
     def __str__(self) -> str:
         shape = f"{self.n} x {self.m} x {self.d}"
         notes = [note for note in (self.metric, self.data) if note not in ("euclidean", "normal")]

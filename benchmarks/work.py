@@ -44,6 +44,21 @@ class Work:
         return [array.astype(self.dtype) for array in arrays]
 
 
+@dataclass(frozen=True)
+class SearchWork:
+    """A row of either search benchmark."""
+
+    n: int
+    m: int
+    d: int
+    k: int = 10
+    target: str = "2x"
+    batch: int = 1
+    metric: str = "euclidean"
+    data: str = "normal"
+    kind: str = "knn"  # or "Index.knn", or "radius", whose r gives about k matches a query
+
+
 def _paired(metric: str, *shape: int, **details: Any) -> Work:
     return Work("paired", metric, (shape, shape), **details)
 
