@@ -11,6 +11,7 @@ from nearfar.engines.cpu import all_pairs, paired
 from nearfar.engines.cpu import search as cpu_search
 from nearfar.engines.job import Array, Job, Needs, Pattern
 from nearfar.engines.search import Search
+from nearfar.frameworks.adoption import adopt as adopt
 from nearfar.frameworks.caching import is_compiling
 from nearfar.frameworks.searching import Preparations, check_length_type
 
@@ -19,20 +20,6 @@ xp = np
 
 # Imported at once, so that the first call does not wait for Numba to load.
 _CPU_PATTERNS: dict[str, Any] = {"paired": paired, "all_pairs": all_pairs, "search": cpu_search}
-
-
-def adopt(value: Any, name: str) -> Array:
-    if type(value) is not np.ndarray:
-        if isinstance(value, np.ma.MaskedArray):
-            raise TypeError(f"{name} must be a plain array, got a masked one: fill or drop its masked entries")
-        try:
-            array = np.asarray(value)
-        except ValueError as error:
-            raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from error
-        if array.dtype == object and array.ndim == 0:
-            raise TypeError(f"{name} must be a dense array of numbers, got {type(value).__name__}")
-        value = array
-    return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder())
 
 
 def type_name(dtype: Any) -> str:
