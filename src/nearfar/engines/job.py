@@ -7,7 +7,8 @@ from nearfar.metrics.definition import Metric, Params
 
 Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
-Needs: TypeAlias = tuple[bool, bool]  # whether x and y each want a gradient
+Needs: TypeAlias = tuple[bool, ...]  # whether each of a job's inputs, x and y first, wants a gradient
+Gradients: TypeAlias = tuple[Array | None, ...]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -21,10 +22,12 @@ class Job:
     `all_pairs`: x is (..., n, d) and y is (..., m, d), with equal batch axes. Without y, it is x:
     the result is exactly symmetric or, if `condensed`, the entries above its diagonal.
 
+    `logsumexp`: x and y as for `all_pairs`, and two more inputs, which `engines.logsumexp` describes.
+
     Arrays may have any strides and any real type, and may be empty.
     """
 
-    pattern: Literal["paired", "all_pairs"]
+    pattern: Literal["paired", "all_pairs", "logsumexp"]
     metric: Metric
     params: Params
     x_shape: Shape
@@ -39,6 +42,8 @@ class Job:
     @property
     def residual_shape(self) -> Shape | None:
         """What `forward` keeps: each pair's state for `paired`, the result itself for `all_pairs`."""
+        if self.pattern == "logsumexp":
+            return (2, *self.out_shape)
         if self.pattern == "all_pairs":
             return self.out_shape if self.metric.recover else None
         return (self.metric.state_count, *self.out_shape) if self.metric.derivative_reads_state else None

@@ -30,7 +30,8 @@ class Framework(Protocol):
 
     def is_complex(self, x: Array) -> bool: ...
 
-    def run(self, job: Job, x: Array, y: Array | None) -> Array: ...
+    def run(self, job: Job, *inputs: Array | None) -> Array:
+        """The inputs are x and y, and whatever else the job's pattern takes."""
 
     def run_keeping(self, job: Job, x: Array, y: Array | None) -> tuple[Array, Array | None]:
         """The result and the job's residual, which carries no gradient."""
@@ -41,6 +42,9 @@ class Framework(Protocol):
         """The engine's `backward`, for a `grad` of any real type. A missing residual is computed."""
 
     def astype(self, x: Array, type_name: str) -> Array: ...
+
+    def scalar(self, value: Any, type_name: str, like: Array) -> Array:
+        """A float, or a 0-d array, as a 0-d array on the device of `like`, without waiting for that device."""
 
     def permute(self, x: Array, order: tuple[int, ...]) -> Array: ...
 

@@ -42,10 +42,11 @@ def pattern_module(engine: str | None, pattern: str) -> Pattern:
     return cast(Pattern, importlib.import_module(f"nearfar.engines.portable.{pattern}"))
 
 
-def run(job: Job, x: Array, y: Array | None) -> Array:
+def run(job: Job, *inputs: Array | None) -> Array:
     if is_compiling():  # it takes up NumPy code too, and would go on to read the engine
-        return sys.modules["torch"].compiler.disable(run)(job, x, y)
-    return pattern_module(chosen.name, job.pattern).forward(job, x, y, False)[0]
+        return sys.modules["torch"].compiler.disable(run)(job, *inputs)
+    pattern: Any = pattern_module(chosen.name, job.pattern)
+    return pattern.forward(job, *inputs, False)[0]
 
 
 def run_keeping(job: Job, x: Array, y: Array | None) -> tuple[Array, Array | None]:
@@ -62,6 +63,10 @@ def backward(
 
 def astype(x: Array, type_name: str) -> Array:
     return x.astype(type_name, copy=False)
+
+
+def scalar(value: Any, type_name: str, like: Array) -> Array:
+    return np.asarray(value, type_name)
 
 
 def permute(x: Array, order: tuple[int, ...]) -> Array:

@@ -8,13 +8,13 @@ from nearfar.engines.portable.pairs import Pairs
 from nearfar.metrics.definition import Values
 
 
-def _columns(pairs: Pairs, values: Array) -> Array:
+def as_columns(pairs: Pairs, values: Array) -> Array:
     """(..., n, d) as (d, ..., n), copied so that a tile reads whole cache lines."""
     last = len(values.shape) - 1
     return pairs.arrays.contiguous(pairs.arrays.permute(values, (last, *range(last))))
 
 
-def _restored(pairs: Pairs, gradient: Array, like: Array, type_name: str) -> Array:
+def restored(pairs: Pairs, gradient: Array, like: Array, type_name: str) -> Array:
     *rows, d = like.shape
     moved = pairs.arrays.permute(gradient.reshape((d, *rows)), (*range(1, len(rows) + 1), 0))
     return pairs.delivered(moved, like.shape, type_name)
@@ -25,11 +25,11 @@ def _every_pair(pairs: Pairs, compute: Callable[[Array, Array], Values], x: Arra
         return compute(*triangles.crossed(x, y))[0]
 
     if y is not None:
-        out = block(_columns(pairs, x), _columns(pairs, y))
+        out = block(as_columns(pairs, x), as_columns(pairs, y))
     elif pairs.job.condensed:
-        out = triangles.condensed(pairs, block, _columns(pairs, x), x.shape[-2])
+        out = triangles.condensed(pairs, block, as_columns(pairs, x), x.shape[-2])
     else:
-        out = triangles.mirrored(pairs, block, _columns(pairs, x))
+        out = triangles.mirrored(pairs, block, as_columns(pairs, x))
     return pairs.delivered(out, pairs.job.out_shape, pairs.job.working_type)
 
 
@@ -49,7 +49,7 @@ def backward(
 ) -> tuple[Array | None, Array | None]:
     pairs = Pairs(job, x, y, grad, tiled=tiled)
     grad, *kept = (one.reshape((1, *job.out_shape)) for one in (grad, residual) if one is not None)
-    columns = _columns(pairs, x)
+    columns = as_columns(pairs, x)
     if y is None:
         if not needs[0]:
             return None, None
@@ -58,7 +58,7 @@ def backward(
                 dx = triangles.condensed_gradient(pairs, columns, x.shape[-2], (grad, *kept))
             else:
                 dx = triangles.strip_gradient(pairs, columns, x.shape[-2], (grad, *kept))
-        return _restored(pairs, dx, x, job.x_type), None
-    found = iter(pairs.gradients(*triangles.crossed(columns, _columns(pairs, y)), grad, tuple(kept), needs))
-    dx = _restored(pairs, next(found), x, job.x_type) if needs[0] else None
-    return dx, _restored(pairs, next(found), y, job.y_type or "") if needs[1] else None
+        return restored(pairs, dx, x, job.x_type), None
+    found = iter(pairs.gradients(*triangles.crossed(columns, as_columns(pairs, y)), grad, tuple(kept), needs))
+    dx = restored(pairs, next(found), x, job.x_type) if needs[0] else None
+    return dx, restored(pairs, next(found), y, job.y_type or "") if needs[1] else None

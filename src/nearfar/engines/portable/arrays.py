@@ -22,6 +22,10 @@ class Arrays(Ops, Hashable, Protocol):
     def quiet(self) -> AbstractContextManager[Any]:
         """A block in which overflow and NaN cause no warning."""
 
+    def exp(self, values: Array) -> Array: ...
+
+    def log(self, values: Array) -> Array: ...
+
     def cast(self, values: Array, type_name: str) -> Array: ...
 
     def detach(self, values: Array) -> Array:

@@ -111,6 +111,14 @@ class _DualArrays:
         value = value_of(item)
         return dual(self.plain.abs(value), tangent_of(item, lambda t: t * self.plain.sign(value)))
 
+    def exp(self, item: Any) -> Any:
+        result = self.plain.exp(value_of(item))
+        return dual(result, tangent_of(item, lambda t: t * result))
+
+    def log(self, item: Any) -> Any:
+        value = value_of(item)
+        return dual(self.plain.log(value), tangent_of(item, lambda t: t / value))
+
     def sqrt(self, item: Any) -> Any:
         return self._power(item, 0.5, self.plain.sqrt(value_of(item)))
 

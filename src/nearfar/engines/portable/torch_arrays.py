@@ -18,6 +18,8 @@ _ACCELERATOR_TILE_SIZE = 2**22
 _EXPORTED_BLOCK, _EXPORTED_LEVELS = 32, 4
 
 abs = torch.abs
+exp = torch.exp
+log = torch.log
 divide = torch.div
 permute = torch.permute
 narrow = torch.narrow

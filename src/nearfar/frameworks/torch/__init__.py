@@ -41,24 +41,33 @@ def is_complex(x: Array) -> bool:
     return bool(x.dtype.is_complex)
 
 
-def run(job: Job, x: Array, y: Array | None) -> Array:
-    return eager.forward(job, chosen.name, x, y, False)[0]
+def run(job: Job, *inputs: Array | None) -> Array:
+    return eager.forward(job, chosen.name, inputs, False)[0]
 
 
 def run_keeping(job: Job, x: Array, y: Array | None) -> tuple[Array, Array | None]:
-    return eager.forward(job, chosen.name, x, y, True)
+    return eager.forward(job, chosen.name, (x, y), True)
 
 
 def backward(
     job: Job, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: Needs
 ) -> tuple[Array | None, Array | None]:
     check_devices(x, grad, "grad")
-    return eager.backward(job, chosen.name, x, y, residual, astype(grad, job.working_type), needs)
+    dx, dy = eager.backward(job, chosen.name, (x, y), residual, astype(grad, job.working_type), needs)
+    return dx, dy
 
 
 def astype(x: Array, type_name: str) -> Array:
     dtype = getattr(torch, type_name)
     return x if x.dtype is dtype else x.to(dtype)
+
+
+def scalar(value: Any, type_name: str, like: Array) -> Array:
+    dtype = getattr(torch, type_name)
+    if not isinstance(value, torch.Tensor):
+        return torch.full((), value, dtype=dtype, device=like.device)
+    # As in PyTorch's own arithmetic, one on the CPU goes with tensors on any device.
+    return value.to(like.device, dtype, non_blocking=like.is_cuda) if value.is_cpu else astype(value, type_name)
 
 
 def permute(x: Array, order: tuple[int, ...]) -> Array:

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from nearfar.engines.job import Array, Job, Needs
+from nearfar.engines.job import Array, Gradients, Job, Needs
 from nearfar.frameworks.torch import derivatives, library
-from nearfar.frameworks.torch.derivatives import Gradients
+from nearfar.frameworks.torch.library import Inputs
 
 
 def constants(fields: tuple[Any, ...]) -> list[Any]:
@@ -15,22 +15,22 @@ def constants(fields: tuple[Any, ...]) -> list[Any]:
     return [guard_scalar(one) if isinstance(one, float) else one for one in fields]
 
 
-def forward(job: Job, engine: str | None, x: Array, y: Array | None, keep: bool) -> tuple[Array, Array | None]:
-    return _recorded_forward(x, y, keep, *constants(library.described(job, engine)))
+def forward(job: Job, engine: str | None, inputs: Inputs, keep: bool) -> tuple[Array, Array | None]:
+    return _recorded_forward(job.pattern, *inputs, keep, *constants(library.described(job, engine)))
 
 
 def backward(
-    job: Job, engine: str | None, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: Needs
+    job: Job, engine: str | None, inputs: Inputs, residual: Array | None, grad: Array, needs: Needs
 ) -> Gradients:
-    return _recorded_backward(x, y, residual, grad, tuple(needs), *constants(library.described(job, engine)))
+    return _recorded_backward(job.pattern, *inputs, residual, grad, *needs, *constants(library.described(job, engine)))
 
 
-def _recorded_forward(x: Array, y: Array | None, keep: bool, *fields: Any) -> tuple[Array, Array | None]:
-    return derivatives.forward(*library.rebuilt(x, y, fields), x, y, keep)
+def _recorded_forward(pattern: str, *arguments: Any) -> tuple[Array, Array | None]:
+    return derivatives.forward(*library.OPERATORS[pattern].forward_call(arguments))
 
 
-def _recorded_backward(x: Array, y: Array | None, residual: Array, grad: Array, needs: Any, *fields: Any) -> Gradients:
-    return derivatives.backward(*library.rebuilt(x, y, fields), x, y, residual, grad, needs)
+def _recorded_backward(pattern: str, *arguments: Any) -> Gradients:
+    return derivatives.backward(*library.OPERATORS[pattern].backward_call(arguments))
 
 
 torch.compiler.allow_in_graph([_recorded_forward, _recorded_backward])

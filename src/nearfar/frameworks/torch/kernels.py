@@ -2,7 +2,7 @@
 
 import importlib
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any, cast
 
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from nearfar.engines.job import Array, Job, Needs, Pattern
+from nearfar.engines.job import Array, Job, Pattern
 from nearfar.frameworks.caching import REMEMBERED_CALLS
 
 # The gradient of a sum is one number, broadcast. Up to this size, copying it costs less than four array views.
@@ -47,6 +47,16 @@ def _as_tensor(array: Array, type_name: str | None) -> Any:
     return tensor.view(torch.bfloat16) if type_name == "bfloat16" else tensor
 
 
+def _addresses(tensors: Sequence[Array | None]) -> list[int | None] | None:
+    """None unless every tensor is contiguous."""
+    addresses = []
+    for tensor in tensors:
+        if tensor is not None and not tensor.is_contiguous():
+            return None
+        addresses.append(None if tensor is None else tensor.data_ptr())
+    return addresses
+
+
 class OnArrays:
     """A pattern of the CPU engine, which reads and makes NumPy arrays, for tensors.
 
@@ -55,29 +65,26 @@ class OnArrays:
     """
 
     def __init__(self, pattern: Pattern) -> None:
-        self.pattern = pattern
+        self.pattern: Any = pattern
         self.launch_for = lru_cache(REMEMBERED_CALLS)(getattr(pattern, "by_address", lambda job: None))
 
-    def forward(self, job: Job, x: Array, y: Array | None, keep: bool) -> tuple[Array, Array | None]:
-        if x.is_contiguous() and (y is None or y.is_contiguous()) and (launch := self.launch_for(job)):
-            out, residual = launch.forward(x.data_ptr(), None if y is None else y.data_ptr(), keep)
+    def forward(self, job: Job, *arguments: Any) -> tuple[Array, Array | None]:
+        inputs, keep = arguments[:-1], arguments[-1]
+        if (addresses := _addresses(inputs)) and (launch := self.launch_for(job)):
+            out, residual = launch.forward(*addresses, keep)
         else:
-            out, residual = self.pattern.forward(job, as_array(x), as_array(y), keep)
+            out, residual = self.pattern.forward(job, *map(as_array, inputs), keep)
         result = torch.from_numpy(out)
         return result, None if residual is None else result if residual is out else torch.from_numpy(residual)
 
-    def backward(
-        self, job: Job, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: Needs
-    ) -> tuple[Array | None, Array | None]:
-        if not grad.is_contiguous() and grad.numel() <= _LARGEST_COPIED_GRAD:
-            grad = grad.contiguous()
-        is_contiguous = x.is_contiguous() and (y is None or y.is_contiguous()) and grad.is_contiguous()
-        if is_contiguous and (residual is None or residual.is_contiguous()) and (launch := self.launch_for(job)):
-            second, kept = None if y is None else y.data_ptr(), None if residual is None else residual.data_ptr()
-            dx, dy = launch.backward(x.data_ptr(), second, kept, grad.data_ptr(), needs)
+    def backward(self, job: Job, *arguments: Any) -> Any:
+        *tensors, grad, needs = arguments
+        tensors.append(grad if grad.is_contiguous() or grad.numel() > _LARGEST_COPIED_GRAD else grad.contiguous())
+        if (addresses := _addresses(tensors)) and (launch := self.launch_for(job)):
+            found = launch.backward(*addresses, needs)
         else:
-            dx, dy = self.pattern.backward(job, as_array(x), as_array(y), as_array(residual), as_array(grad), needs)
-        return _as_tensor(dx, job.x_type), _as_tensor(dy, job.y_type)
+            found = self.pattern.backward(job, *map(as_array, tensors), needs)
+        return tuple(map(_as_tensor, found, (job.x_type, job.y_type, None, None)))
 
 
 @cache
@@ -102,9 +109,17 @@ def check_devices(x: Array, other: Array | None, name: str = "y") -> None:
         raise ValueError(f"x and {name} must be on one device, got {x.device} and {other.device}")
 
 
-def kernel_for(job: Job, engine: str | None, x: Array, y: Array | None) -> Pattern | None:
-    """None for meta tensors, which have nothing to compute with."""
-    if x.is_cpu and (y is None or y.is_cpu):
+def check_inputs(inputs: Sequence[Array | None]) -> None:
+    for other, name in zip(inputs[1:], ("y", "scale", "bias"), strict=False):
+        check_devices(inputs[0], other, name)
+
+
+def kernel_for(job: Job, engine: str | None, x: Array, *others: Array | None) -> Any:
+    """The `Pattern`; None for meta tensors, which have nothing to compute with."""
+    is_on_cpu = x.is_cpu
+    for other in others:
+        is_on_cpu = is_on_cpu and (other is None or other.is_cpu)
+    if is_on_cpu:
         return pattern_module(engine, job.pattern, "cpu")
-    check_devices(x, y)
+    check_inputs((x, *others))
     return None if x.is_meta else pattern_module(engine, job.pattern, "cuda" if x.is_cuda else x.device.type)

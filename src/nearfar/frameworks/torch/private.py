@@ -34,11 +34,14 @@ def is_ordinary_gradient(tensor: torch.Tensor) -> bool:
         return False
 
 
-def is_ordinary(x: torch.Tensor, y: torch.Tensor | None) -> bool:
-    """Whether both tensors are ordinary, and nothing is watching operations on them."""
+def is_ordinary(*tensors: torch.Tensor | None) -> bool:
+    """Whether all the tensors are ordinary, and nothing is watching operations on them."""
     if _are_transforms_active() or _count_dispatch_modes() or is_jit_tracing() or forward_ad._current_level >= 0:
         return False
-    return is_ordinary_gradient(x) and (y is None or is_ordinary_gradient(y))
+    for tensor in tensors:  # noqa: SIM110  A generator would slow every call.
+        if tensor is not None and not is_ordinary_gradient(tensor):
+            return False
+    return True
 
 
 def never_compiled(function: Function) -> Function:

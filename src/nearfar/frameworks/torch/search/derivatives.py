@@ -95,7 +95,7 @@ class _Whole:
                 return None
             return add_rows(terms.reshape(rows.shape[0], like.shape[1]), rows, like.shape[0]).to(like.dtype)
 
-        found = paired.gradient_tangents(self.job, sides[0], sides[1], grad, needs)
+        found = paired.gradient_tangents(self.job, sides, grad, needs)
         dx, dy = map(added, found, self.indices, self.sources)
         return dx, dy
 
