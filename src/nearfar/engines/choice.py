@@ -12,6 +12,7 @@ class _Choice(threading.local):
 
     def __init__(self) -> None:
         self.name: str | None = None
+        self.is_alone = False  # whether kernels must keep to this thread
 
 
 chosen = _Choice()
@@ -31,3 +32,13 @@ def engine(name: str) -> Iterator[None]:
         yield
     finally:
         chosen.name = previous
+
+
+@contextmanager
+def as_task(name: str | None) -> Iterator[None]:
+    """For one task of a scheduler, which gives every core a task of its own: that engine, and no other thread."""
+    previous, (chosen.name, chosen.is_alone) = (chosen.name, chosen.is_alone), (name, True)
+    try:
+        yield
+    finally:
+        chosen.name, chosen.is_alone = previous
