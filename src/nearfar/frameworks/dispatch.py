@@ -11,6 +11,7 @@ from nearfar.engines.search import Search
 from nearfar.frameworks import numpy
 from nearfar.frameworks.caching import is_compiling as is_compiling
 from nearfar.frameworks.caching import remembered as remembered
+from nearfar.frameworks.frames import check_labels, labels_of
 from nearfar.frameworks.searching import Preparations
 
 
@@ -99,4 +100,7 @@ def adopt(x: Any, y: Any, names: tuple[str, str] = ("x", "y")) -> tuple[Framewor
             f"{names[0]} and {names[1]} must be arrays of one framework, got {type(x).__name__} ({framework.NAME}) "
             f"and {type(y).__name__} ({framework_of(y).NAME})"
         )
-    return framework, framework.adopt(x, names[0]), framework.adopt(y, names[1])
+    first, second = framework.adopt(x, names[0]), framework.adopt(y, names[1])
+    if first is not x and second is not y:
+        check_labels(labels_of(x, first), labels_of(y, second), names)
+    return framework, first, second

@@ -58,7 +58,14 @@ def backward(
 ) -> tuple[Array | None, Array | None]:
     if residual is None and job.residual_shape is not None:
         residual = run_keeping(job, x, y)[1]
-    return pattern_module(chosen.name, job.pattern).backward(job, x, y, residual, astype(grad, job.working_type), needs)
+    pattern = pattern_module(chosen.name, job.pattern)
+    dx, dy = pattern.backward(job, x, y, residual, astype(grad, job.working_type), needs)
+    return _typed(dx, job.x_type), _typed(dy, job.y_type)
+
+
+def _typed(gradient: Array | None, type_name: str | None) -> Array | None:
+    """The CPU engine returns the bits of bfloat16 as integers."""
+    return gradient.view(type_name) if type_name == "bfloat16" and gradient is not None else gradient
 
 
 def astype(x: Array, type_name: str) -> Array:

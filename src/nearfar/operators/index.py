@@ -5,6 +5,7 @@ from typing import Any
 
 from nearfar.engines.job import Shape
 from nearfar.frameworks.dispatch import framework_of
+from nearfar.frameworks.frames import check_labels, labels_of
 from nearfar.frameworks.searching import Preparations
 from nearfar.operators.measures import named_measure
 from nearfar.operators.search import MAX_MATCHES, adopt_sides
@@ -21,7 +22,8 @@ class Index:
     def __init__(self, corpus: Any, metric: str | None = None, **params: Any) -> None:
         self._metric, self._params, self._measure = metric, params, named_measure(metric, params)
         framework = framework_of(corpus)
-        corpus = framework.adopt(corpus, "corpus")
+        given, corpus = corpus, framework.adopt(corpus, "corpus")
+        self._labels = None if given is corpus else labels_of(given, corpus)
         sides = (corpus.shape, corpus.shape), (corpus.dtype, corpus.dtype)
         plan = plan_search(framework, self._measure, *sides, framework.widest_float(corpus), True, ("corpus",) * 2)
         self._corpus, self._kept = framework.owned(corpus), Preparations()
@@ -37,10 +39,12 @@ class Index:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy prepares its corpus again, as what an engine has prepared suits only this machine."""
-        return partial(Index, **self._params), (self._corpus, self._metric)
+        return partial(Index, **self._params), (self._corpus, self._metric), {"_labels": self._labels}
 
-    def _call(self, queries: Any) -> SearchCall:
-        framework, queries, corpus = adopt_sides(queries, self._corpus, ("queries", "corpus"))
+    def _call(self, given: Any) -> SearchCall:
+        framework, queries, corpus = adopt_sides(given, self._corpus, ("queries", "corpus"))
+        if self._labels is not None:
+            check_labels(labels_of(given, queries), self._labels, ("queries", "corpus"))
         return SearchCall(framework, self._measure, queries, corpus)
 
     def knn(self, queries: Any, *, k: int) -> Neighbours:

@@ -9,6 +9,7 @@ from numpy import ndarray
 
 from nearfar.engines.job import Array, Job, Shape
 from nearfar.frameworks import numpy
+from nearfar.frameworks.adoption import is_readable
 from nearfar.frameworks.caching import REMEMBERED_CALLS
 from nearfar.frameworks.dispatch import adopt, framework_of
 from nearfar.metrics.catalogue import Measure
@@ -24,8 +25,10 @@ _COSINE_SIMILARITY = named_measure("cosine_similarity", {})
 @lru_cache(REMEMBERED_CALLS)
 def _bare_job(measure: Measure, x: Shape, y: Shape, x_dtype: Any, y_dtype: Any, axis: Any) -> Job | None:
     """The job of a call on NumPy arrays, if there is nothing else to do before or after it."""
+    if not (is_readable(x_dtype) and is_readable(y_dtype)):
+        return None
     plan = plan_paired(numpy, measure, x, y, x_dtype, y_dtype, axis, False, None, "float64")
-    return plan.job if plan.folding is None and x_dtype.isnative and y_dtype.isnative else None
+    return plan.job if plan.folding is None else None
 
 
 def apply_paired(measure: Measure, x: Any, y: Any, axis: Axis, keepdims: bool, dtype: Any) -> Array:

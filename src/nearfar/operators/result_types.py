@@ -19,6 +19,8 @@ class Types(NamedTuple):
 def _input_type(framework: Framework, dtype: Any, name: str) -> str:
     type_name = framework.type_name(dtype)
     if type_name not in _FIT_FLOAT32 + _NEED_FLOAT64:
+        if type_name.startswith(("float", "int", "uint")) and dtype.itemsize == 1:
+            raise TypeError(f"{name} has dtype {type_name}, which is not supported: convert it to float32")
         raise TypeError(f"{name} must hold real numbers of at most 64 bits, got dtype {type_name}")
     return type_name
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from nearfar.engines.job import Shape
+from nearfar.frameworks.adoption import describes_itself
 from nearfar.frameworks.dispatch import Framework, framework_of
 from nearfar.operators.plans import Plan
 from nearfar.operators.schema_flops import forward_flops
@@ -41,8 +42,8 @@ class Operand(NamedTuple):
     widest: str
 
     def result(self, shape: Shape, type_name: str) -> Spec:
-        dtype = getattr(self.framework.xp, type_name)
-        return Spec(tuple(shape), np.dtype(dtype) if self.framework.xp is np else dtype)
+        xp = self.framework.xp
+        return Spec(tuple(shape), np.dtype(type_name) if xp is np else getattr(xp, type_name))
 
 
 class Description(NamedTuple):
@@ -56,7 +57,7 @@ def description_of(plan: Plan, x: Operand) -> Description:
 
 def _operand(value: Any, name: str) -> Operand:
     holder = framework_of(value)
-    if not (hasattr(value, "shape") and hasattr(value, "dtype")):
+    if not describes_itself(value):
         value = holder.adopt(value, name)
     shape, dtype, widest = tuple(value.shape), value.dtype, holder.widest_float(value)
     if isinstance(dtype, getattr(sys.modules.get("torch"), "dtype", ())):

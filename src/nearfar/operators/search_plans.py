@@ -93,13 +93,13 @@ def _whole_number(value: Any, name: str, least: int) -> Any:
 
 def _scalar(value: Any) -> Any:
     """A library's scalar or 0-d array as Python's number."""
-    return value.item() if getattr(value, "shape", None) == () else value
+    return value.tolist() if getattr(value, "shape", None) == () else value  # `item` would drop a mask
 
 
-def neighbour_count(k: Any) -> int:
-    count: int = _whole_number(k, "k", 1)
+def neighbour_count(k: Any, name: str = "k") -> int:
+    count: int = _whole_number(k, name, 1)
     if count > _MOST_NEIGHBOURS:
-        raise ValueError(f"k must be at most {_MOST_NEIGHBOURS:,}, as each query gets k results; got {count}")
+        raise ValueError(f"{name} must be at most {_MOST_NEIGHBOURS:,}, as each query gets that many; got {count}")
     return count
 
 

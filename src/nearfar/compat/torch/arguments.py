@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.masked import MaskedTensor
 
 from nearfar.engines.job import Shape
 
@@ -18,6 +19,8 @@ def check_tensor(value: Any, name: str) -> None:
         raise TypeError(f"{name} must be a Tensor, got {type(value).__name__}")
     if value.layout is not torch.strided or value.is_nested:
         raise NotImplementedError(f"{name} must be a dense tensor, got a nested or sparse one of layout {value.layout}")
+    if isinstance(value, MaskedTensor):
+        raise NotImplementedError(f"{name} must be a plain tensor, got a masked one")
 
 
 def check_pair(x1: Tensor, x2: Tensor) -> None:

@@ -11,6 +11,7 @@ A call takes the cheapest of three routes that is right for it:
 from typing import Any
 
 import torch
+from torch.masked import MaskedTensor
 
 from nearfar.engines.choice import chosen
 from nearfar.engines.job import Array, Job, Needs
@@ -30,6 +31,8 @@ xp = torch
 def adopt(value: Any, name: str) -> Array:
     if value.layout is not torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got a sparse or nested one of layout {value.layout}")
+    if isinstance(value, MaskedTensor):
+        raise TypeError(f"{name} must be a plain tensor, got a masked one: fill or drop its masked entries")
     return value
 
 
