@@ -1,12 +1,12 @@
 PYTHON ?= python3
-# Or benchmarks.search, benchmarks.drop_ins or benchmarks.waiting.
+# Or benchmarks.search, benchmarks.drop_ins, benchmarks.scikit_learn or benchmarks.waiting.
 BENCH ?= benchmarks
 
 # One environment for the demo, which needs no PyTorch, and one for everything else.
 DEMO := .venv-demo
 DEV := .venv
 
-.PHONY: demo test pytest lint bench
+.PHONY: demo test pytest lint bench check-install
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/python examples/digits.py
@@ -26,6 +26,9 @@ lint: $(DEV)/installed
 
 bench: $(DEV)/peers-installed
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(DEV)/bin/python -m $(BENCH) $(ARGS)
+
+check-install:
+	PYTHON=$(PYTHON) scripts/check-install
 
 $(DEMO)/installed: requirements/demo.txt pyproject.toml
 	$(PYTHON) -m venv $(DEMO)
