@@ -1,6 +1,10 @@
-"""Backends as fixtures, seeded Hypothesis runs, and fresh memory that shows when it is left unwritten."""
+"""Fixtures for backends, new interpreters and fresh memory that shows when left unwritten; seeded Hypothesis runs."""
 
 import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
 
 import numba.np.arrayobj  # noqa: F401  Numba registers np.empty on import, and must see the real one.
 import numpy as np
@@ -8,6 +12,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import nearfar
 from nearfar.testing import available_backends
 
 if not torch.cuda.is_available():
@@ -72,3 +77,19 @@ def poisoned(monkeypatch):
         for name in ("empty", "empty_like"):
             monkeypatch.setattr(owner, name, _all_bits_set(getattr(owner, name)))
     monkeypatch.setattr(torch.Tensor, "new_empty", _all_bits_set(torch.Tensor.new_empty))
+
+
+@pytest.fixture
+def python():
+    """Runs a script, given as text or as a path, in a new interpreter, and returns what it prints."""
+
+    def run(script, *arguments, **environment):
+        source = [script] if isinstance(script, Path) else ["-c", textwrap.dedent(script)]
+        environment = os.environ | {"PYTHONPATH": str(Path(nearfar.__file__).parents[1])} | environment
+        done = subprocess.run(
+            [sys.executable, *source, *arguments], env=environment, capture_output=True, text=True, timeout=600
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    return run

@@ -45,7 +45,7 @@ def test_the_widest_forms_compile_to_their_own_instructions(python, tmp_path, mo
         from nearfar.metrics.catalogue import METRICS
 
         kernel.compiled(scan.scan_many_bytes, METRICS["dot"], "float32", "float32", "float32", False)
-        print(*kernel.dispatchers[0].inspect_asm().values())
+        print(*(one.library.get_asm_str() for one in kernel.kernels.values()))
     """
     flags = {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": ",".join(f"+{one}" for one in AVX512 | more)}
     lines = [line for line in python(script, NUMBA_CACHE_DIR=str(tmp_path), **flags).splitlines() if "zmm" in line]

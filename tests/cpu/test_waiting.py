@@ -1,10 +1,13 @@
 """What is compiled, when, and what a later process finds on disk."""
 
 CALLS = """
+    import numba.core.event
     import numpy as np
     import nearfar as nf
-    from nearfar.engines.cpu.kernel import dispatchers
+    from nearfar.engines.cpu.kernel import kernels
 
+    compilations = numba.core.event.RecordingListener()
+    numba.core.event.register("numba:compile", compilations)
     for shape, axis in [((3, 4), 1), ((1000, 3), 1), ((5, 700, 9), 1), ((300_000,), 0), ((0, 4), 1)]:
         x = np.ones(shape, np.float32)
         read_only = np.broadcast_to(x, shape)
@@ -14,7 +17,7 @@ CALLS = """
         x, y = np.ones((n, d), np.float32), np.zeros((m, d), np.float32)
         assert (nf.cdist(x, y, "cityblock") == d).all()
         assert not nf.cdist(y, metric="cityblock").any() and not nf.pdist(y[None], "cityblock").any()
-    print(len(dispatchers), sum(len(one.stats.cache_misses) for one in dispatchers))
+    print(len(kernels), sum(event.is_start for _, event in compilations.buffer))
 """
 
 
@@ -27,7 +30,7 @@ def test_importing_compiles_nothing_and_loads_no_framework(python):
     script = """
         import sys
         import nearfar
-        from nearfar.engines.cpu.kernel import dispatchers
-        print(dispatchers, {"torch", "jax", "triton"} & set(sys.modules))
+        from nearfar.engines.cpu.kernel import kernels
+        print(kernels, {"torch", "jax", "triton"} & set(sys.modules))
     """
-    assert python(script) == "[] set()"
+    assert python(script) == "{} set()"

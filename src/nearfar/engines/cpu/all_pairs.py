@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache, cached_property, lru_cache, partial
+from functools import cache, lru_cache, partial
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from nearfar.engines.cpu import threads
 from nearfar.engines.cpu.all_pairs_backward import all_pairs_backward
 from nearfar.engines.cpu.all_pairs_forward import all_pairs_forward
 from nearfar.engines.cpu.gradients import narrowed
-from nearfar.engines.cpu.kernel import compiled, scratch_array
+from nearfar.engines.cpu.kernel import compiled, kept_property, scratch_array
 from nearfar.engines.cpu.matrices import CONDENSED, FULL, MIRRORED, Sizes
 from nearfar.engines.cpu.paired import summed_to
 from nearfar.engines.cpu.paired_layout import contiguous_strides
@@ -52,7 +52,7 @@ class Launch:
         self.backward_plan = lru_cache(maxsize=8)(partial(plans.plan_backward, job, self.sizes))
         self.backward_kernel = cache(partial(compiled, all_pairs_backward, *self.variant))
 
-    @cached_property
+    @kept_property
     def forward_kernel(self) -> Callable[..., None]:
         return compiled(all_pairs_forward, *self.variant)
 

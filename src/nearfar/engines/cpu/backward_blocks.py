@@ -18,6 +18,7 @@ from nearfar.engines.cpu.formulas import Formulas, LaneOps
 from nearfar.engines.cpu.matrices import MIRRORED, Entries, Rows, Sizes, copy_transposed, one_against_many
 from nearfar.engines.cpu.memory import Pointer, on_stack
 from nearfar.engines.cpu.registers import Operand, Register, lane_numbers, least, where, word
+from nearfar.engines.cpu.team import checkpoint
 from nearfar.engines.cpu.tiles import find_centre, plain_readers
 from nearfar.engines.cpu.unit_rows import RowSquares
 from nearfar.metrics import angles
@@ -180,6 +181,7 @@ class Block:
                         total.store(total.load() + dx.value)
 
     def _patch(self, rows: Range, columns: Range, way: Register, product: GuardedProduct | None) -> None:
+        checkpoint((rows[1] - rows[0]) * (columns[1] - columns[0]) * self.sizes.d)
         mirrored = on_stack(self.formulas.working_type, _PATCH_ROWS, _PITCH)
         with when(self.sizes.entries == MIRRORED):
             patch = Rows(mirrored + -(rows[0] * _PITCH + columns[0]), _PITCH * mirrored.item_bytes)

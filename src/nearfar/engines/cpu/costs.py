@@ -3,9 +3,9 @@
 from functools import cache
 
 from llvmlite import ir
-from numba.core.compiler_lock import global_compiler_lock
 
 from nearfar.engines.cpu.formulas import Formulas
+from nearfar.engines.cpu.numba_private import compiler_lock
 from nearfar.engines.cpu.registers import FLOATS, constant, emitting
 from nearfar.metrics.definition import Metric, Params
 
@@ -17,7 +17,7 @@ _MOST_CYCLES = 16  # the longest terms have branches, of which one runs
 @cache
 def cycles_per_vector(metric: Metric) -> float:
     function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), []), "terms")
-    with global_compiler_lock, emitting(ir.IRBuilder(function.append_basic_block())):
+    with compiler_lock, emitting(ir.IRBuilder(function.append_basic_block())):
         formulas = Formulas(metric, "float32", Params(*(constant(value, FLOATS["float32"]) for value in Params())))
         formulas.terms(formulas.zero, formulas.zero, formulas.unit_scales)
         emitted = sum(len(block.instructions) for block in function.blocks)

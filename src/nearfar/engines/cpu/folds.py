@@ -17,6 +17,7 @@ from nearfar.engines.cpu.formulas import MERGES, Formulas
 from nearfar.engines.cpu.memory import Pointer, on_stack, stack_rows
 from nearfar.engines.cpu.registers import Operand, Register, first_lanes, least, most, unify, where
 from nearfar.engines.cpu.shuffles import column_count, columns_within, fold_each, load_columns
+from nearfar.engines.cpu.team import checkpoint
 from nearfar.metrics.definition import Fold, Values
 
 # The most terms that are added one after another.
@@ -288,6 +289,7 @@ class State:
         for segment in merging_wide(
             reading, pairs, self.wide, *coordinates, layout.segment(self.formulas.working_type)
         ):
+            checkpoint((pairs[1] - pairs[0]) * (segment[1] - segment[0]))
             layout.fold(reading, pairs, segment)
 
     def _rescale(self, layout: Layout, group: Range, d: Operand, suspect: Register) -> None:

@@ -2,10 +2,9 @@
 
 import platform
 
-from numba import config
-from numba.core.codegen import get_host_cpu_features
+from nearfar.engines.cpu.numba_private import target_processor
 
-FEATURES: str = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+NAME, FEATURES = target_processor()
 
 _present = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
 _is_arm = platform.machine().lower() in ("arm64", "aarch64")

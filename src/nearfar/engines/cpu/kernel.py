@@ -1,36 +1,36 @@
-"""Compiles a kernel with Numba, keeps it on disk, and hands it its arguments and tasks.
+"""Compiles a kernel with Numba, and hands it its arguments and tasks.
 
 Every kernel is called as `kernel(team, plan, *arrays)`, with `ARRAY_COUNT` arrays. Each argument is
 an address, a NumPy array, of which only the address is taken, or None. Sizes and strides travel in
 the plan, so no shape or layout compiles again.
 """
 
-import hashlib
 import itertools
 import os
+import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import ir
+from numba.core import cgutils
 from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
-from nearfar import metrics
-from nearfar.engines import bounds
-from nearfar.engines.cpu import host, threads
+from nearfar.engines.cpu import host, kernel_cache, numba_private, threads
 from nearfar.engines.cpu.flow import Variable, either, repeat_while, when
 from nearfar.engines.cpu.memory import BYTE_POINTER, Pointer, on_stack, pointer_at
-from nearfar.engines.cpu.registers import INDEX, Operand, Register, builder, call, emitting, subroutine, where, word
+from nearfar.engines.cpu.registers import INDEX, Register, builder, emitting, subroutine, where, word
+from nearfar.engines.cpu.team import checkpoint, is_caller, is_stopped, take_part
+from nearfar.engines.cpu.team import wait_for as wait_for
 from nearfar.metrics.definition import Params
 
 ARRAY_COUNT = 7
-# About 100 us. A longer wait may be for a thread that has lost its core; yielding sooner could lose ours.
-_CHECKS_BEFORE_YIELDING = 200_000
+# What a task counts for at a checkpoint, in case it has none of its own.
+_TASK_WORK = 1 << 18
 
 _HEADER = 2 + len(Params._fields)  # the task count, the guard and the params
 
@@ -42,24 +42,11 @@ def encode_plan(tasks: int, params: Params, fields: Sequence[int], table: Any = 
     return np.concatenate([plan, np.ravel(table)]) if len(table) else plan
 
 
-def wait_for(counter: Pointer, count: Operand) -> None:
-    """Until running tasks have brought the counter to `count`."""
-    checks = Variable(0)
-    for _ in repeat_while(lambda: counter.acquire() != count):
-        checks.value += 1
-        with when(checks.value > _CHECKS_BEFORE_YIELDING):
-            call("SwitchToThread" if os.name == "nt" else "sched_yield", ir.IntType(32))
-
-
 class Call:
     """One thread's view of a call, inside the kernel."""
 
     def __init__(self, frame: Pointer) -> None:
-        given, self._plan, *self.arrays = (pointer_at(frame[i]) for i in range(2 + ARRAY_COUNT))
-        alone = on_stack("int64", threads.COUNTERS)
-        for counter in (threads.WAITER, threads.NEXT_MEMBER, threads.NEXT_TASK, threads.TASKS_DONE):
-            alone[counter] = 0
-        self._team = pointer_at(where(given.as_integer() == 0, alone.as_integer(), given.as_integer()))
+        self._team, self._plan, *self.arrays = (pointer_at(frame[i]) for i in range(2 + ARRAY_COUNT))
         self.counters = self._team + threads.COUNTERS
 
     def fields(self, *kinds: Any) -> list[Any]:
@@ -76,19 +63,16 @@ class Call:
 
     def own_part(self, scratch: Pointer, byte_count: Register) -> Pointer:
         """This thread's share of an array from `scratch_array`."""
-        padding = -scratch.as_integer() & (host.CACHE_LINE - 1)
-        return scratch.moved(padding + (self._team + threads.NEXT_MEMBER).fetch_add(1) * byte_count)
+        return scratch.aligned().moved((self._team + threads.NEXT_MEMBER).fetch_add(1) * byte_count)
 
     def tasks(self) -> Iterator[Register]:
         """The tasks that this thread claims. They are claimed in order, so one may wait for an earlier one."""
-        count, upcoming, done = self._plan[0], self._team + threads.NEXT_TASK, self._team + threads.TASKS_DONE
+        count, upcoming = self._plan[0], self._team + threads.NEXT_TASK
         task = Variable(upcoming.fetch_add(1))
         for _ in repeat_while(lambda: task.value < count):
+            checkpoint(_TASK_WORK)
             yield task.value
-            done.fetch_add(1)
             task.value = upcoming.fetch_add(1)
-        with when(self._team[threads.WAITER] == Register(call("PyThread_get_thread_ident", INDEX))):
-            wait_for(done, count)
 
 
 def scratch_array(team_size: int, byte_count: int) -> Any:
@@ -107,7 +91,7 @@ register_model(_AddressType)(models.OpaqueModel)
 def _unbox_address(_: Any, array: Any, context: Any) -> Any:
     """For an array, `PyArray_DATA`: in NumPy's stable binary interface, the field after the object's header."""
     emit = context.builder
-    address = numba.core.cgutils.alloca_once_value(emit, BYTE_POINTER(None))
+    address = cgutils.alloca_once_value(emit, BYTE_POINTER(None))
     python = context.pyapi
     with emit.if_else(emit.icmp_unsigned("==", python.get_type(array), python.get_c_object("PyLong_Type"))) as branches:
         with branches[0]:
@@ -118,21 +102,25 @@ def _unbox_address(_: Any, array: Any, context: Any) -> Any:
     return NativeValue(emit.load(address))
 
 
-def _start(write: Callable[[Call], None], *arguments: Any) -> None:
-    """Run the kernel that `write` emits, through the team's OpenMP launcher if it has one."""
-    frame, team, launcher = on_stack("int64", len(arguments)), Pointer(arguments[0]), Variable(0)
-    work = subroutine("work", lambda address: write(Call(Pointer(address))), frame.address)
-    for i, argument in enumerate(arguments):
-        frame[i] = Pointer(argument).as_integer()
-    with when(team.as_integer() != 0):
-        launcher.value = team[threads.LAUNCHER]
-    with either(launcher.value == 0) as (directly, through_openmp):
+def _start(write: Callable[[Call], None], *arguments: Any) -> Register:
+    """Run the kernel that `write` emits, through the team's OpenMP launcher if it has one. Returns whether to raise."""
+    frame, alone = on_stack("int64", len(arguments)), on_stack("int64", threads.COUNTERS)
+    for counter in (threads.LAUNCHER, threads.SIZE, threads.CALLER, *threads.BUSY_COUNTERS):
+        alone[counter] = 0
+    given, *others = (Pointer(argument).as_integer() for argument in arguments)
+    team = pointer_at(where(given == 0, alone.as_integer(), given))
+    for i, address in enumerate([team.as_integer(), *others]):
+        frame[i] = address
+    member = subroutine("member", lambda at: take_part(Pointer(at), lambda frame: write(Call(frame))), frame.address)
+    with either(team[threads.LAUNCHER] == 0) as (directly, through_openmp):
         with directly:
-            builder().call(work, [frame.address])
+            builder().call(member, [frame.address])
         with through_openmp:
-            given = [work, frame.address, word(team[threads.SIZE]).value, ir.IntType(32)(0)]
-            signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in given])
-            builder().call(builder().inttoptr(launcher.value.value, signature.as_pointer()), given)
+            passed = [member, frame.address, word(team[threads.SIZE]).value, ir.IntType(32)(0)]
+            signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in passed])
+            builder().call(builder().inttoptr(team[threads.LAUNCHER].value, signature.as_pointer()), passed)
+    raises: Register = is_stopped(team) & is_caller(team)
+    return raises
 
 
 _body: Any = None  # each kernel's copy of `_entry` has its own
@@ -142,41 +130,62 @@ def _entry(team: Any, plan: Any, a: Any, b: Any, c: Any, d: Any, e: Any, f: Any,
     _body((team, plan, a, b, c, d, e, f, g))
 
 
-@cache
-def _fingerprint(folder: Path) -> str:
-    """Numba's cache sees only the file of `_entry`, so the rest of what a kernel depends on goes in its name."""
-    digest = hashlib.sha256(f"{numba.config.CPU_NAME} {host.FEATURES}".encode())
-    for package in sorted({folder, Path(__file__).parent, Path(metrics.__file__).parent}):
-        for source in [*sorted(package.glob("*.py")), Path(bounds.__file__)]:
-            digest.update(source.read_bytes())
-    return digest.hexdigest()[:12]
-
-
-@cache
-def compiled(write: Callable[..., None], *variant: Any) -> Callable[..., None]:
-    """The kernel that `write(call, *variant)` emits. Each item of `variant` is a metric or has a stable `repr`."""
-
+def _compile(write: Callable[[Call], None], symbol: str) -> numba_private.Compiled:
     def typed(_: Any, arguments: Any) -> Any:
         def emit(context: Any, emitter: Any, signature: Any, values: Any) -> Any:
-            with emitting(emitter):
-                _start(lambda call: write(call, *variant), *numba.core.cgutils.unpack_tuple(emitter, values[0]))
+            with emitting(emitter), when(_start(write, *cgutils.unpack_tuple(emitter, values[0])), likely=False):
+                numba_private.return_pending_error(context, emitter)
             return context.get_dummy_value()
 
         return numba.void(arguments), emit
 
     entry = types.FunctionType(_entry.__code__, {"__name__": __name__, "_body": intrinsic(typed)})
-    words = [
-        write.__name__,
-        *(str(getattr(item, "name", item)) for item in variant),
-        _fingerprint(Path(write.__code__.co_filename).parent),
-    ]
-    entry.__qualname__ = "_".join("".join(filter(str.isalnum, word)) for word in words)
-    dispatcher = numba.njit(entry, nogil=True, no_cfunc_wrapper=True)
-    with suppress(RuntimeError):  # no folder can be written, so each process compiles for itself
-        dispatcher.enable_caching()
-    kernel: Callable[..., None] = dispatcher.compile((_ADDRESS,) * (2 + ARRAY_COUNT))
-    dispatchers.append(dispatcher)
+    entry.__qualname__ = symbol
+    return numba_private.compile_function(entry, (_ADDRESS,) * (2 + ARRAY_COUNT))
+
+
+# By the function that writes each and its variant. They own the kernels' code.
+kernels: dict[tuple[Any, ...], numba_private.Compiled] = {}
+
+
+def _load_or_compile(write: Callable[..., None], *variant: Any) -> numba_private.Compiled:
+    words = [write.__module__, write.__qualname__, *(str(getattr(item, "name", item)) for item in variant)]
+    name = kernel_cache.file_name(repr(words), Path(write.__code__.co_filename).parent)
+    if name and (code := kernel_cache.load(name)):
+        return numba_private.from_bytes(code)
+    # Numba numbers its symbols afresh in each process, so those of two cached kernels differ only by this.
+    symbol = "_".join("".join(filter(str.isalnum, word)) for word in [*words[1:], name or ""])
+    kernel = _compile(lambda call: write(call, *variant), symbol)
+    if name:
+        kernel_cache.save(name, numba_private.to_bytes(kernel))
     return kernel
 
 
-dispatchers: list[Any] = []  # they own the kernels' code
+def _provide(*key: Any) -> None:
+    with numba_private.compiler_lock:
+        if key not in kernels:
+            kernels[key] = _load_or_compile(*key)
+
+
+@cache
+def compiled(write: Callable[..., None], *variant: Any) -> Callable[..., None]:
+    """The kernel that `write(call, *variant)` emits. Each item of `variant` is a metric or has a stable `repr`."""
+    # LLVM needs a deep stack, and a KeyboardInterrupt inside Numba is either lost or leaves it half set up.
+    threads.apart(partial(_provide, write, *variant))
+    kernel: Callable[..., None] = kernels[write, *variant].entry_point
+    return kernel
+
+
+class kept_property:
+    """Before Python 3.12, `cached_property` holds a lock that a fork during a compilation would leave held."""
+
+    def __init__(self, make: Callable[[Any], Any]) -> None:
+        self._make = make
+
+    def __get__(self, instance: Any, _: type) -> Any:
+        return vars(instance).setdefault(self._make.__name__, self._make(instance))
+
+
+if sys.platform != "win32":  # a child would wait for ever for a compilation that another thread had begun
+    _lock = numba_private.compiler_lock
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

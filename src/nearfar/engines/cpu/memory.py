@@ -1,6 +1,8 @@
 """Addresses in a kernel. Loads convert any stored type to the working type, and stores convert back."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,9 +23,14 @@ from nearfar.engines.cpu.registers import (
     unify,
     where,
 )
+from nearfar.engines.cpu.shares import rounded
 
 BYTE_POINTER = ir.IntType(8).as_pointer()
 _SHORT, _WORD, _SINGLE = ir.IntType(16), ir.IntType(32), FLOATS["float32"]
+# A thread may have as little as 32 KiB of stack, and a frame that overran it could step over the guard page.
+_MOST_STACK_BYTES = 512
+
+_heaps: dict[Any, tuple[Any, list[int]]] = {}
 
 
 def _from_half(bits: Register) -> Register:
@@ -103,6 +110,10 @@ class Pointer:
     def __add__(self, count: Operand) -> "Pointer":
         return self.moved(count * self.item_bytes)
 
+    def aligned(self) -> "Pointer":
+        """The first cache line that starts here or later."""
+        return self.moved(-self.as_integer() & (host.CACHE_LINE - 1))
+
     def as_integer(self) -> Register:
         return Register(builder().ptrtoint(self.address, INDEX))
 
@@ -164,8 +175,27 @@ def pointer_at(address: Register) -> Pointer:
     return Pointer(builder().inttoptr(address.value, BYTE_POINTER))
 
 
+@contextmanager
+def large_buffers_in(heap: Any) -> Iterator[list[int]]:
+    """For the function being written, whose argument `heap` is. The list gets each buffer's size in bytes."""
+    heap.add_attribute("noalias")
+    _heaps[builder().function] = heap, []
+    try:
+        yield _heaps[builder().function][1]
+    finally:
+        del _heaps[builder().function]
+
+
 def on_stack(type_name: str, *shape: int) -> Pointer:
-    slot = cgutils.alloca_once(builder(), ir.IntType(8), math.prod(shape) * host.ITEM_BYTES[type_name])
+    """A buffer that lasts as long as the function does. A large one in fact lies in the kernel's heap."""
+    byte_count = math.prod(shape) * host.ITEM_BYTES[type_name]
+    if byte_count > _MOST_STACK_BYTES and builder().function in _heaps:
+        heap, sizes = _heaps[builder().function]
+        with builder().goto_entry_block():
+            buffer = Pointer(heap, type_name).moved(sum(sizes))
+        sizes.append(rounded(byte_count, host.CACHE_LINE))
+        return buffer
+    slot = cgutils.alloca_once(builder(), ir.IntType(8), byte_count)
     slot.align = host.CACHE_LINE
     return Pointer(slot, type_name)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from nearfar.engines.cpu import host, threads
 from nearfar.engines.cpu.costs import cycles_per_vector
 from nearfar.engines.cpu.gradients import narrowed, storage
-from nearfar.engines.cpu.kernel import compiled, encode_plan
+from nearfar.engines.cpu.kernel import compiled, encode_plan, kept_property
 from nearfar.engines.cpu.paired_kernels import Geometry, paired_backward, paired_forward, unit_capacity
 from nearfar.engines.cpu.paired_layout import Layout, Run, contiguous_strides, find_layout
 from nearfar.engines.job import Array, Job, Needs, Shape
@@ -109,7 +109,7 @@ class Launch:
         self.is_bare = is_serial and self.is_direct
         self.state_shape, self.backward_route = job.residual_shape, cache(self._backward_route)
 
-    @cached_property
+    @kept_property
     def forward_kernel(self) -> Callable[..., None]:
         job = self.job
         return compiled(paired_forward, job.metric, job.working_type, job.x_type, job.y_type)

@@ -16,6 +16,7 @@ from nearfar.engines.cpu.formulas import Formulas
 from nearfar.engines.cpu.kernel import Call
 from nearfar.engines.cpu.memory import Pointer, stack_rows
 from nearfar.engines.cpu.registers import Operand, Register, first_lanes, least, where
+from nearfar.engines.cpu.team import checkpoint
 from nearfar.metrics.definition import Metric, Values
 
 
@@ -200,6 +201,7 @@ def paired_backward(
     for unit in _units(call, working_type, x_type, y_type):
         buffers, split = _weigh(formulas, unit, grad, kept)
         d, (start, stop) = unit.geometry.d, unit.coordinates
+        checkpoint(unit.count * (stop - start))
 
         def write(
             x: Pointer,

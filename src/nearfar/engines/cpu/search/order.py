@@ -8,6 +8,10 @@ from nearfar.engines.cpu.flow import Variable, loop, repeat_while, when
 from nearfar.engines.cpu.kernel import Call, wait_for
 from nearfar.engines.cpu.memory import Pointer, on_stack
 from nearfar.engines.cpu.registers import FLOATS, INDEX, Operand, Register, least, shuffle, where
+from nearfar.engines.cpu.team import checkpoint
+
+# What moving an entry counts for at a checkpoint.
+_ENTRY_WORK = 16
 
 
 @dataclass(frozen=True)
@@ -115,6 +119,7 @@ class Slots:
             depth.value -= 2
             start, stop = stack[depth.value], stack[depth.value + 1]
             with when(stop - start > 1):
+                checkpoint((stop - start) * _ENTRY_WORK)
                 place = self._partition(start, stop)
                 # The shorter side goes on top, which bounds the depth.
                 is_low_longer = place - start > stop - place
@@ -139,6 +144,7 @@ def sort_rows(call: Call, working_type: str, is_similarity: bool) -> None:
     for task in call.tasks():
         with when(task == 0):
             for entry in loop(0, rows.loose):
+                checkpoint()
                 place = places[loose_rows[entry]]
                 values[place], indices[place] = loose_values[entry], loose_indices[entry]
                 places[loose_rows[entry]] = place + 1

@@ -20,6 +20,7 @@ from nearfar.engines.cpu.search.quantised import Parts
 from nearfar.engines.cpu.search.screens import MOST_QUERIES, STREAMED_ROWS, ByteRows, ByteTiles, Screen, Singly
 from nearfar.engines.cpu.search.selection import selection_for
 from nearfar.engines.cpu.search.tasks import Context, Task
+from nearfar.engines.cpu.team import checkpoint
 from nearfar.engines.cpu.tiles import STRIP_ROWS, Panels, Tiles, panel_rows, strip_slots
 
 
@@ -108,6 +109,7 @@ def _scan(context: Context, step: int, screen_kind: Any, plain_kind: Any) -> Non
             with either(is_screening.value) as (screened, unscreened):
                 with screened:
                     if screen:
+                        checkpoint(task.count * step * context.sizes.d)
                         screen.sift(candidates, rows)
                         gives_up.value = candidates.is_costing_more(rows[1])
                 with unscreened:

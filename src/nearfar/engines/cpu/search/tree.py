@@ -22,6 +22,7 @@ from nearfar.engines.cpu.search.order import Entry, Keys, Slots, widened
 from nearfar.engines.cpu.search.selection import selection_for
 from nearfar.engines.cpu.search.tasks import Context
 from nearfar.engines.cpu.shuffles import fold_lanes
+from nearfar.engines.cpu.team import checkpoint
 from nearfar.engines.cpu.tiles import panel_rows
 
 LONGEST_ROW = 8
@@ -202,6 +203,7 @@ class _Walk:
         lowest = self.selection.narrow(constant(-1))
         self._push(Entry(lowest, lowest), 0)
         for _ in repeat_while(lambda: self.depth.value > 0):
+            checkpoint()
             self.depth.value -= 1
             child = self.children[self.depth.value]
             with (
