@@ -17,6 +17,12 @@ def is_compiling() -> bool:
     return getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", bool)()
 
 
+def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """For use while `is_compiling`: the function as it is, outside the graph."""
+    disabled: Callable[Arguments, Result] = sys.modules["torch"].compiler.disable(function)
+    return disabled
+
+
 def remembered(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """The pure function with a cache, which compiled code and unhashable arguments go past."""
     cached: Callable[..., Result] = lru_cache(REMEMBERED_CALLS, typed=True)(function)

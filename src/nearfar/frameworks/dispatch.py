@@ -20,6 +20,7 @@ class Framework(Protocol):
 
     NAME: str
     xp: Any  # the library itself
+    arrays: Any  # its `portable.arrays.Arrays`
 
     def adopt(self, value: Any, name: str) -> Array:
         """The argument called `name` as an array that the engines can read."""
@@ -30,6 +31,9 @@ class Framework(Protocol):
         """The widest real type on the array's device."""
 
     def is_complex(self, x: Array) -> bool: ...
+
+    def known_values(self, x: Array, waits: bool = True) -> Array | None:
+        """As a float64 NumPy array; None if it is traced or differentiated or, unless one `waits`, on a device."""
 
     def run(self, job: Job, *inputs: Array | None) -> Array:
         """The inputs are x and y, and whatever else the job's pattern takes."""

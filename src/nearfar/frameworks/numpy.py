@@ -10,6 +10,7 @@ from nearfar.engines.choice import chosen
 from nearfar.engines.cpu import all_pairs, paired
 from nearfar.engines.cpu import search as cpu_search
 from nearfar.engines.job import Array, Job, Needs, Pattern
+from nearfar.engines.portable import numpy_arrays
 from nearfar.engines.search import Search
 from nearfar.frameworks.adoption import adopt as adopt
 from nearfar.frameworks.caching import is_compiling
@@ -17,6 +18,7 @@ from nearfar.frameworks.searching import Preparations, check_length_type
 
 NAME = "NumPy"
 xp = np
+arrays: Any = numpy_arrays
 
 # Imported at once, so that the first call does not wait for Numba to load.
 _CPU_PATTERNS: dict[str, Any] = {"paired": paired, "all_pairs": all_pairs, "search": cpu_search}
@@ -32,6 +34,10 @@ def widest_float(x: Array) -> str:
 
 def is_complex(x: Array) -> bool:
     return bool(x.dtype.kind == "c")
+
+
+def known_values(x: Array, waits: bool = True) -> Array | None:
+    return x.astype(np.float64)
 
 
 def pattern_module(engine: str | None, pattern: str) -> Pattern:

@@ -32,6 +32,9 @@ class Ops(Protocol):
     def power(self, base: Value, exponent: Value) -> Value:
         """For base >= 0, inf included, and exponent != 0; within about 1e-6 (1e-14 in float64)."""
 
+    def log(self, value: Value) -> Value:
+        """Natural, for a finite value above 0; within a few roundings."""
+
     def maximum(self, first: Value, second: Value) -> Value: ...
 
     def minimum(self, first: Value, second: Value) -> Value: ...

@@ -15,6 +15,9 @@ whose totals are `suspect`. The totals and then the scales are the pair's *state
 
 Every function also takes `params` last. Sizes, terms, totals, scales and weights are tuples.
 A term need not vanish on zeros, so an engine that pads must mask the terms, not the inputs.
+
+Where `metric.width` is 2, coordinate k is items 2k and 2k + 1 of a row (see `preparation`). x[k],
+y[k], dx[k] and dy[k] are then each a tuple of two values, and a job's d counts items.
 """
 
 import enum
@@ -90,6 +93,7 @@ class Metric:
     # Whether the value grows with each |x[k] - y[k]|, so that no row in a box is nearer than its nearest point.
     has_box_bound: bool = False
     is_similarity: bool = False  # nearest means largest
+    width: int = 1  # the adjacent items of a row that make one coordinate: 1 or 2
 
     @property
     def scale_count(self) -> int:

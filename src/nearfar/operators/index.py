@@ -3,14 +3,21 @@
 from functools import partial
 from typing import Any
 
-from nearfar.engines.job import Shape
-from nearfar.frameworks.dispatch import framework_of
+from nearfar.engines.job import Array, Shape
+from nearfar.frameworks.dispatch import Framework, framework_of
 from nearfar.frameworks.frames import check_labels, labels_of
 from nearfar.frameworks.searching import Preparations
+from nearfar.metrics.preparation import Preparer
 from nearfar.operators.measures import named_measure
+from nearfar.operators.prepared_rows import preparer
 from nearfar.operators.search import MAX_MATCHES, adopt_sides
 from nearfar.operators.search_calls import Matches, Neighbours, SearchCall
-from nearfar.operators.search_plans import neighbour_count, plan_search, radius_limits
+from nearfar.operators.search_plans import SearchPlan, neighbour_count, plan_search, radius_limits
+
+
+def _owned_parameter(name: str, value: Any) -> Any:
+    framework = framework_of(value)
+    return value if name == "p" or value is None else framework.owned(framework.adopt(value, name))
 
 
 class Index:
@@ -20,14 +27,29 @@ class Index:
     """
 
     def __init__(self, corpus: Any, metric: str | None = None, **params: Any) -> None:
-        self._metric, self._params, self._measure = metric, params, named_measure(metric, params)
+        self._metric, self._measure = metric, named_measure(metric, params)
+        self._params = {name: _owned_parameter(name, value) for name, value in params.items()}
         framework = framework_of(corpus)
         given, corpus = corpus, framework.adopt(corpus, "corpus")
         self._labels = None if given is corpus else labels_of(given, corpus)
-        sides = (corpus.shape, corpus.shape), (corpus.dtype, corpus.dtype)
-        plan = plan_search(framework, self._measure, *sides, framework.widest_float(corpus), True, ("corpus",) * 2)
+        plan = self._plan(framework, corpus, corpus, ("corpus",) * 2)
         self._corpus, self._kept = framework.owned(corpus), Preparations()
-        framework.prepare(plan.search, self._corpus.reshape(plan.corpus), self._kept)
+        self._prepared: dict[str, tuple[Preparer, Array]] = {}
+        rows = self._prepared_in(plan.search.working_type)[1] if self._measure.preparation else self._corpus
+        plan = self._plan(framework, rows, rows, ("corpus",) * 2)
+        framework.prepare(plan.search, rows.reshape(plan.corpus), self._kept)
+
+    def _plan(self, framework: Framework, queries: Array, corpus: Array, names: tuple[str, str]) -> SearchPlan:
+        sides = (queries.shape, corpus.shape), (queries.dtype, corpus.dtype)
+        return plan_search(framework, self._measure, *sides, framework.widest_float(corpus), True, names)
+
+    def _prepared_in(self, working_type: str) -> tuple[Preparer, Array]:
+        """The metric's own preparation, and the corpus after it. Queries may widen the working type."""
+        if working_type not in self._prepared:
+            framework = framework_of(self._corpus)
+            prepare = preparer(framework, self._measure, self._params, self._corpus, working_type)
+            self._prepared[working_type] = prepare, framework.owned(prepare(self._corpus))
+        return self._prepared[working_type]
 
     @property
     def shape(self) -> Shape:
@@ -35,7 +57,8 @@ class Index:
         return tuple(self._corpus.shape)
 
     def __repr__(self) -> str:
-        return f"<Index of {self._corpus.dtype} rows of shape {self.shape}, by {self._measure.metric.name}>"
+        name = self._metric if self._measure.preparation and self._metric else self._measure.metric.name
+        return f"<Index of {self._corpus.dtype} rows of shape {self.shape}, by {name}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy prepares its corpus again, as what an engine has prepared suits only this machine."""
@@ -45,6 +68,10 @@ class Index:
         framework, queries, corpus = adopt_sides(given, self._corpus, ("queries", "corpus"))
         if self._labels is not None:
             check_labels(labels_of(given, queries), self._labels, ("queries", "corpus"))
+        if self._measure.preparation:
+            plan = self._plan(framework, queries, corpus, ("queries", "corpus"))
+            prepare, corpus = self._prepared_in(plan.search.working_type)
+            queries = prepare(queries)
         return SearchCall(framework, self._measure, queries, corpus)
 
     def knn(self, queries: Any, *, k: int) -> Neighbours:

@@ -10,6 +10,7 @@ from nearfar.frameworks.dispatch import Framework, adopt
 from nearfar.metrics.catalogue import nearest_float
 from nearfar.operators.logsumexp_plans import check_number, plan_logsumexp
 from nearfar.operators.measures import named_measure
+from nearfar.operators.prepared_rows import preparer
 
 
 def as_number(value: Any) -> float | None:
@@ -56,6 +57,11 @@ def logsumexp(x: Any, y: Any, metric: str | None, *, scale: Any, bias: Any = Non
     forms = (x.shape, x.dtype), (y.shape, y.dtype), scale_form, bias_form
     plan = plan_logsumexp(framework, measure, *forms, framework.widest_float(x))
     working_type = plan.job.working_type
+    if measure.preparation:
+        x, y = map(preparer(framework, measure, params, x, working_type), (x, y))
+        plan = plan_logsumexp(
+            framework, measure, (x.shape, x.dtype), (y.shape, y.dtype), *forms[2:], framework.widest_float(x)
+        )
     scale = _as_working(framework, scale, "scale", working_type, x)
     bias = None if bias is None else _as_working(framework, bias, "bias", working_type, x)
     return plan.run(framework, x, y, scale, bias)

@@ -15,4 +15,6 @@ floored_measure = remembered(catalogue.floored)
 def named_measure(metric: str | None, params: dict[str, Any]) -> Measure:
     if not params and (metric is None or type(metric) is str) and metric in catalogue.PLAIN:
         return catalogue.PLAIN[metric]
-    return _resolve(metric, **params)
+    # As in SciPy, an array that is None is not given.
+    names = tuple(name for name, value in params.items() if value is not None or name == "p")
+    return _resolve(metric, names, params.get("p", 2.0))

@@ -12,9 +12,11 @@ from nearfar.frameworks import numpy
 from nearfar.frameworks.adoption import is_readable
 from nearfar.frameworks.caching import REMEMBERED_CALLS
 from nearfar.frameworks.dispatch import adopt, framework_of
+from nearfar.frameworks.folding import Rearrangement
 from nearfar.metrics.catalogue import Measure
 from nearfar.operators.measures import named_measure, norm_measure
-from nearfar.operators.plans import normalized_axes, plan_paired
+from nearfar.operators.plans import aligned, normalized_axes, plan_paired
+from nearfar.operators.prepared_rows import preparer
 from nearfar.operators.result_types import resolve_types
 
 Axis: TypeAlias = int | Sequence[int] | None
@@ -42,6 +44,26 @@ def apply_paired(measure: Measure, x: Any, y: Any, axis: Axis, keepdims: bool, d
     return plan.run(framework, x, y)
 
 
+def _prepared_paired(
+    measure: Measure, params: dict[str, Any], x: Any, y: Any, axis: Axis, keepdims: bool, dtype: Any
+) -> Array:
+    """The reduced axes are first joined, in their order, as the last one."""
+    framework, x, y = adopt(x, y)
+    widest = framework.widest_float(x)
+    plan = plan_paired(framework, measure, x.shape, y.shape, x.dtype, y.dtype, axis, keepdims, dtype, widest)
+    rank = max(x.ndim, y.ndim)
+    axes = normalized_axes(axis, rank)
+    kept = [one for one in range(rank) if one not in axes]
+
+    def as_rows(values: Array, shape: Shape) -> Array:
+        joined = (*[shape[one] for one in kept], math.prod([shape[one] for one in axes]))
+        return Rearrangement(shape, (*kept, *axes), joined).apply(framework.permute, values)
+
+    x, y = map(as_rows, (x, y), aligned(tuple(x.shape), tuple(y.shape)))
+    prepare = preparer(framework, measure, params, x, plan.job.working_type)
+    return apply_paired(measure, prepare(x), prepare(y), -1, False, dtype).reshape(plan.shape)
+
+
 def paired(
     x: Any,
     y: Any,
@@ -57,7 +79,10 @@ def paired(
     The vectors lie along `axis`, where the lengths must match; the other axes broadcast.
     `metric` defaults to Euclidean, or to Minkowski when `p` is given.
     """
-    return apply_paired(named_measure(metric, params), x, y, axis, keepdims, dtype)
+    measure = named_measure(metric, params)
+    if measure.preparation:
+        return _prepared_paired(measure, params, x, y, axis, keepdims, dtype)
+    return apply_paired(measure, x, y, axis, keepdims, dtype)
 
 
 def cosine_similarity(x: Any, y: Any, axis: Axis = -1, *, keepdims: bool = False, dtype: Any = None) -> Array:

@@ -16,7 +16,7 @@ class Types(NamedTuple):
     result: str
 
 
-def _input_type(framework: Framework, dtype: Any, name: str) -> str:
+def input_type(framework: Framework, dtype: Any, name: str) -> str:
     type_name = framework.type_name(dtype)
     if type_name not in _FIT_FLOAT32 + _NEED_FLOAT64:
         if type_name.startswith(("float", "int", "uint")) and dtype.itemsize == 1:
@@ -38,8 +38,8 @@ def _requested_type(framework: Framework, dtype: Any) -> str:
 def resolve_types(
     framework: Framework, x_dtype: Any, y_dtype: Any, dtype: Any, widest: str, names: tuple[str, str] = ("x", "y")
 ) -> Types:
-    x_type = _input_type(framework, x_dtype, names[0])
-    y_type = None if y_dtype is None else _input_type(framework, y_dtype, names[1])
+    x_type = input_type(framework, x_dtype, names[0])
+    y_type = None if y_dtype is None else input_type(framework, y_dtype, names[1])
     natural = widest if x_type in _NEED_FLOAT64 or y_type in _NEED_FLOAT64 else "float32"
     result = natural if dtype is None else _requested_type(framework, dtype)
     return Types(x_type, y_type, "float64" if result == "float64" else natural, result)

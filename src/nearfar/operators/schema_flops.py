@@ -57,8 +57,9 @@ class _RecordingOps:
 
 
 def _per_coordinate(job: Job, function: Any, *state: Any) -> tuple[Any, ...]:
-    y = 0.0 if job.pattern == "paired" and job.y_shape is None else _Recorded()
-    return tuple(bind(function, {"ops": _RecordingOps()})(_Recorded(), y, *state, job.params))
+    x = _Recorded() if job.metric.width == 1 else (_Recorded(), _Recorded())
+    y = 0.0 if job.pattern == "paired" and job.y_shape is None else x
+    return tuple(bind(function, {"ops": _RecordingOps()})(x, y, *state, job.params))
 
 
 def _coordinates(job: Job) -> int:

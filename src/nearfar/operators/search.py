@@ -9,6 +9,7 @@ from nearfar.metrics.catalogue import PLAIN, Measure
 from nearfar.operators.measures import named_measure
 from nearfar.operators.paired import apply_paired
 from nearfar.operators.plans import check_sets
+from nearfar.operators.prepared_rows import prepared_sets
 from nearfar.operators.search_calls import Matches, Neighbours, SearchCall, adopt_lengths, for_reuse
 from nearfar.operators.search_plans import (
     check_distance,
@@ -29,7 +30,10 @@ def adopt_sides(queries: Any, corpus: Any, names: tuple[str, str]) -> tuple[Fram
     return framework, queries, corpus
 
 
-def _call(measure: Measure, queries: Any, corpus: Any, query_lengths: Any, corpus_lengths: Any) -> SearchCall:
+def _call(
+    metric: str | None, params: dict[str, Any], queries: Any, corpus: Any, query_lengths: Any, corpus_lengths: Any
+) -> SearchCall:
+    measure = named_measure(metric, params)
     check_second_lengths(corpus, corpus_lengths)
     if corpus is None:
         framework = framework_of(queries)
@@ -40,6 +44,7 @@ def _call(measure: Measure, queries: Any, corpus: Any, query_lengths: Any, corpu
         check_sets(queries.shape, None if corpus is None else corpus.shape, ("queries", "corpus"))
         query_lengths = adopt_lengths(framework, query_lengths, "query_lengths", queries)
         corpus_lengths = adopt_lengths(framework, corpus_lengths, "corpus_lengths", corpus)
+    queries, corpus = prepared_sets(framework, measure, params, queries, corpus, ("queries", "corpus"))
     return SearchCall(framework, measure, queries, corpus, query_lengths, corpus_lengths)
 
 
@@ -60,7 +65,7 @@ def knn(
     other, and none finds itself. Lengths give the rows of each batch item that are not padding.
     A missing neighbour is index -1 with the worst value. The values are differentiable.
     """
-    call = _call(named_measure(metric, params), queries, corpus, query_lengths, corpus_lengths)
+    call = _call(metric, params, queries, corpus, query_lengths, corpus_lengths)
     return call.knn(neighbour_count(k))
 
 
@@ -81,7 +86,7 @@ def radius(
     each in the order of `knn`. More than `max_matches` in all raises `ValueError`. The other
     arguments are those of `knn`.
     """
-    call = _call(named_measure(metric, params), queries, corpus, query_lengths, corpus_lengths)
+    call = _call(metric, params, queries, corpus, query_lengths, corpus_lengths)
     return call.radius(radius_limits(r, max_matches))
 
 
@@ -115,6 +120,7 @@ def chamfer(
     plan_search(framework, measure, (x.shape, y.shape), (x.dtype, y.dtype), framework.widest_float(x), True, names)
     x_lengths = adopt_lengths(framework, x_lengths, "x_lengths", x)
     y_lengths = adopt_lengths(framework, y_lengths, "y_lengths", y)
+    x, y = prepared_sets(framework, measure, params, x, y, names)
     x, y = for_reuse(framework, x, y, names), for_reuse(framework, y, x, names)
     there = _mean_nearest(framework, measure, x, y, x_lengths, y_lengths)
     back = _mean_nearest(framework, measure, y, x, y_lengths, x_lengths)

@@ -12,7 +12,7 @@
 
 from nearfar.testing.backends import Backend, available_backends, to_float64, type_of
 from nearfar.testing.cases import Case, about, cases
-from nearfar.testing.metrics import METRICS
+from nearfar.testing.metrics import FITTED_METRICS, METRICS
 from nearfar.testing.native import NATIVE
 from nearfar.testing.records import Operator, Refusal, Sample
 from nearfar.testing.row_drop_ins import ROW_DROP_INS
@@ -22,6 +22,7 @@ from nearfar.testing.torch_drop_ins import TORCH_DROP_INS
 OPERATORS = {operator.name: operator for operator in (*NATIVE, *SEARCHES, *TORCH_DROP_INS, *ROW_DROP_INS)}
 
 __all__ = [
+    "FITTED_METRICS",
     "METRICS",
     "OPERATORS",
     "Backend",

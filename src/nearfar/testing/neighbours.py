@@ -13,6 +13,7 @@ import numpy as np
 
 from nearfar.testing.contract import VALUE_TOLERANCE, Expected, ExpectedValues
 from nearfar.testing.dtypes import LIMITS, Floats
+from nearfar.testing.formulas import Formula
 from nearfar.testing.metrics import METRICS, formula_for
 from nearfar.testing.reference import Pairing, evaluate
 
@@ -47,6 +48,13 @@ class Truth:
     p: float | None = None
     query_lengths: Any = None
     corpus_lengths: Any = None
+    w: Any = None
+    V: Any = None
+    VI: Any = None
+
+    @property
+    def formula(self) -> Formula:
+        return formula_for(self.metric, self.p, w=self.w, V=self.V, VI=self.VI)
 
     @property
     def arrays(self) -> list[Floats]:
@@ -65,13 +73,12 @@ class Truth:
     @cached_property
     @np.errstate(all="ignore")
     def pairs(self) -> ExpectedValues:
-        formula = formula_for(self.metric, self.p)
         x, y = (_flat(one, self.shape[:-1]) for one in (self.queries, self.arrays[-1]))
         (batch, n, d), m = x.shape, y.shape[1]
         exact, scale, step = np.zeros((batch, n, m)), np.zeros((batch, n, m)), _CHUNK_SIZE // (batch * m * d + 1) + 1
         for start in range(0, n, step):
             part = np.s_[:, start : start + step]
-            exact[part], scale[part] = formula(x[part][:, :, None], y[:, None])[:2]
+            exact[part], scale[part] = self.formula(x[part][:, :, None], y[:, None])[:2]
         return ExpectedValues(exact.reshape(batch * n, m), scale.reshape(batch * n, m))
 
     @cached_property
@@ -90,7 +97,7 @@ class Truth:
 
     def expected(self, rows: Floats, columns: Floats, upstream: Floats | None = None) -> Expected:
         """Of the listed pairs."""
-        return evaluate(formula_for(self.metric, self.p), listed(rows, columns), self.arrays, upstream)
+        return evaluate(self.formula, listed(rows, columns), self.arrays, upstream)
 
     @np.errstate(all="ignore")
     def _bounds(self, working: str) -> tuple[Floats, Floats]:

@@ -120,7 +120,7 @@ def _refusals(first: str, second: str, lengths: str, **needed: Any) -> tuple[Ref
         Refusal(call(), TypeError, f"{first} must hold real numbers.*complex64", ("complex64", "float32")),
         Refusal(call(), TypeError, f"{second} must hold real numbers.*complex64", ("float32", "complex64")),
         Refusal(call(metric="euclid"), ValueError, "metric must be one of.*got 'euclid'"),
-        Refusal(call(metric="cosine", p=2), TypeError, "'cosine' takes no parameters, got p=2"),
+        Refusal(call(metric="cosine", p=2), TypeError, "'cosine' takes only w, got the parameter p"),
         Refusal(call((4,), (2, 4)), ValueError, rf"{first} must have shape \(..., rows, features\), got \(4,\)"),
         Refusal(call((2, 4), ()), ValueError, rf"{second} must have shape \(..., rows, features\), got \(\)"),
         Refusal(call((3, 4), (2, 5)), ValueError, rf"{first} and {second}.*features.*\(3, 4\) and \(2, 5\)"),

@@ -102,7 +102,7 @@ class Block:
             slopes = gap * items[0], -(gap * items[0])
         else:
             split = 1 + formulas.metric.scale_count
-            slopes = formulas.slopes(x, y, items[split:], items[1:split])
+            slopes = formulas.slopes_along(x, y, items[split:], items[1:split])
         return tuple(slopes if is_fast else (where(items[0] == 0.0, 0.0, slope) for slope in slopes))
 
     def _weigh(

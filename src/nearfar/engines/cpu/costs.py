@@ -19,7 +19,8 @@ def cycles_per_vector(metric: Metric) -> float:
     function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), []), "terms")
     with compiler_lock, emitting(ir.IRBuilder(function.append_basic_block())):
         formulas = Formulas(metric, "float32", Params(*(constant(value, FLOATS["float32"]) for value in Params())))
-        formulas.terms(formulas.zero, formulas.zero, formulas.unit_scales)
+        zero = formulas.coordinate(lambda _: formulas.zero)
+        formulas.terms(zero, zero, formulas.unit_scales)
         emitted = sum(len(block.instructions) for block in function.blocks)
         return min((emitted + metric.total_count) / _INSTRUCTIONS_PER_CYCLE, _MOST_CYCLES)
 

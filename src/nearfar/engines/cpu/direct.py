@@ -19,7 +19,10 @@ class Direct:
         self.is_angle = formulas.metric.product is Product.ANGLE
         self.reading = self.pass_of("sqeuclidean") if self.is_angle else self.state.first_pass
         # Only a total of differences can be zero both for equal rows and by underflow.
-        self.suspects_zeros = formulas.metric.scale_count == 1 and not formulas.value_is_scale
+        metric = formulas.metric
+        self.suspects_zeros = (
+            metric.scale_count == metric.total_count == metric.width == 1 and not formulas.value_is_scale
+        )
         self._exact_zero = Variable(formulas.zero.like(math.nan))  # 0 once that is known to be exact
 
     def pass_of(self, name: str) -> Pass:

@@ -8,7 +8,7 @@ does not grow with d. Results go to buffers with one item for each pair.
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple, Protocol, TypeAlias
 
 from nearfar.engines.cpu import host
@@ -18,7 +18,7 @@ from nearfar.engines.cpu.memory import Pointer, on_stack, stack_rows
 from nearfar.engines.cpu.registers import Operand, Register, first_lanes, least, most, unify, where
 from nearfar.engines.cpu.shuffles import column_count, columns_within, fold_each, load_columns
 from nearfar.engines.cpu.team import checkpoint
-from nearfar.metrics.definition import Fold, Values
+from nearfar.metrics.definition import Fold, Value, Values
 
 # The most terms that are added one after another.
 CHAIN = {"float32": 32, "float64": 1024}
@@ -40,7 +40,7 @@ class Pass:
     """One reading of the coordinates: what is folded, how, and where the results go."""
 
     formulas: Formulas
-    terms: Callable[[Register, Register, Values], Values]
+    terms: Callable[[Value, Value, Values], Values]
     fold: Fold
     results: list[Pointer]
     scales: list[Pointer] | None = None  # None for scales of 1
@@ -53,9 +53,14 @@ class Pass:
     def running(self) -> list[Variable]:
         return [Variable(self.start) for _ in self.results]
 
-    def read(self, x: Pointer, y: Pointer | None, scales: Values, mask: Register | None) -> Values:
-        terms = self.terms(x.load(mask), self.formulas.zero if y is None else y.load(mask), scales)
+    def read(self, x: Value, y: Value, scales: Values, mask: Register | None) -> Values:
+        terms = self.terms(x, y, scales)
         return terms if mask is None else tuple(where(mask, term, self.start) for term in terms)
+
+    def read_along(self, x: Pointer, y: Pointer | None, scales: Values, mask: Register | None) -> Values:
+        formulas = self.formulas
+        x_part, y_part = (formulas.along(side.load(mask) if side else formulas.zero) for side in (x, y))
+        return tuple(formulas.merged(term, self.start) for term in self.read(x_part, y_part, scales, mask))
 
     def add(self, running: list[Variable], terms: Values) -> None:
         for total, term in zip(running, terms, strict=True):
@@ -149,7 +154,7 @@ class Along:
             with when((stop <= width) & (start == 0) & (reduce(least, ends) >= width)):
                 for done.value in loop(pairs[0], pairs[1] - lanes + 1, lanes):
                     totals, sides = reading.running(), self._group(done.value, list(range(lanes)))
-                    _add_columns(
+                    add_columns(
                         reading, totals, [load_columns(rows) for rows, _ in sides], reading.formulas.unit_scales, stop
                     )
                     store_all(reading.results, done.value, values(totals))
@@ -161,7 +166,7 @@ class Along:
             groups = list(self._group(first, members))
             for k in loop(start, stop, width):
                 loaded = [columns_within([row + k for row in rows], most(stop, length) - k) for rows, length in groups]
-                _add_columns(reading, totals, loaded, scales, stop - k)
+                add_columns(reading, totals, loaded, scales, stop - k)
             store_all(reading.results, first, values(totals))
 
     def _fold_long(self, reading: Pass, pairs: Range, coordinates: Range, sums: int) -> None:
@@ -182,14 +187,16 @@ class Along:
                 (result + first).store(fold_each(each, MERGES[reading.fold]))
 
 
-def _add_columns(
+def add_columns(
     reading: Pass, totals: list[Variable], sides: list[list[Register]], scales: Values, count: Operand
 ) -> None:
     """The first `count` columns of x and of any y."""
-    x_columns, y_columns, *_ = *sides, [reading.formulas.zero] * len(sides[0])
-    for offset, columns in enumerate(zip(x_columns, y_columns, strict=True)):
+    formulas = reading.formulas
+    x_columns, y_columns, *_ = *sides, [formulas.zero] * len(sides[0])
+    for offset in range(0, len(x_columns), formulas.metric.width):
+        x, y = (formulas.coordinate(columns[offset:].__getitem__) for columns in (x_columns, y_columns))
         with when(count > offset):
-            reading.add(totals, reading.terms(*columns, scales))
+            reading.add(totals, reading.terms(x, y, scales))
 
 
 def _fold_row(reading: Pass, x: Pointer, y: Pointer | None, scales: Values, coordinates: Range, sums: int) -> Values:
@@ -208,12 +215,12 @@ def _fold_row(reading: Pass, x: Pointer, y: Pointer | None, scales: Values, coor
         for k in loop(start + first, start + last, step):
             for offset, part in zip(range(0, sums * lanes, lanes), parts, strict=True):
                 at = k + offset if offset < half else k + second + (offset - half)
-                reading.add(part, reading.read(x + at, y and y + at, scales, None))
+                reading.add(part, reading.read_along(x + at, y and y + at, scales, None))
         for part in parts[1:]:
             reading.add(parts[0], values(part))
         reading.add(totals, values(parts[0]))
     for k in loop(whole_stop, stop, lanes):
-        reading.add(totals, reading.read(x + k, y and y + k, scales, first_lanes(stop - k, lanes)))
+        reading.add(totals, reading.read_along(x + k, y and y + k, scales, first_lanes(stop - k, lanes)))
     return values(totals)
 
 
@@ -232,6 +239,15 @@ class Across:
         x, y = self.locate(pair)
         return x.moved(k * self.x_step), y and y.moved(k * self.y_step)
 
+    def load(self, formulas: Formulas, pair: Register, k: Register, mask: Register | None) -> tuple[Value, Value]:
+        """The coordinate of x and of y that starts at item k."""
+
+        def item(side: int, offset: int) -> Register:
+            place = self.at(pair, k + offset)[side]
+            return place.load(mask) if place else formulas.zero
+
+        return formulas.coordinate(partial(item, 0)), formulas.coordinate(partial(item, 1))
+
     def fold(self, reading: Pass, pairs: Range, coordinates: Range) -> None:
         lanes = reading.formulas.lanes
         for pair in loop(*pairs, lanes):
@@ -241,8 +257,8 @@ class Across:
             for pair, mask in masked if reading.is_rare else vectors(*pairs, lanes):
                 scales = reading.formulas.unit_scales if reading.scales is None else load_all(reading.scales, pair)
                 totals = reading.running()
-                for k in loop(first, last):
-                    reading.add(totals, reading.read(*self.at(pair, k), scales, mask))
+                for k in loop(first, last, reading.formulas.metric.width):
+                    reading.add(totals, reading.read(*self.load(reading.formulas, pair, k, mask), scales, mask))
                 reading.add(totals, load_all(reading.results, pair))
                 store_all(reading.results, pair, values(totals))
 

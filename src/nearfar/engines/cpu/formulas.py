@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any
 
 from nearfar.engines.cpu import host, registers
-from nearfar.engines.cpu.power import power, term_power
-from nearfar.engines.cpu.registers import FLOATS, Operand, Register, where
+from nearfar.engines.cpu.power import log, power, term_power
+from nearfar.engines.cpu.registers import FLOATS, Operand, Register, lane_numbers, shuffle, where
 from nearfar.metrics.binding import bind
-from nearfar.metrics.definition import Fold, Metric, Params, Values
+from nearfar.metrics.definition import Fold, Metric, Params, Value, Values
 
 
 def _unless_nan(operand: Operand, result: Register) -> Register:
@@ -19,6 +19,7 @@ def _unless_nan(operand: Operand, result: Register) -> Register:
 class LaneOps:
     """`metrics.binding.Ops` for registers."""
 
+    log = staticmethod(log)
     power = staticmethod(power)
     where = staticmethod(where)
 
@@ -94,6 +95,27 @@ class Formulas:
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         ops = _TermOps if function in (self.metric.terms, self.metric.slopes) else LaneOps
         return bind(function, {"ops": ops})(*arguments, self.params)
+
+    def coordinate(self, item: Callable[[int], Register]) -> Value:
+        """A coordinate as the metric takes it, given its items by number."""
+        return item(0) if self.metric.width == 1 else (item(0), item(1))
+
+    def items(self, coordinate: Value) -> Values:
+        return (coordinate,) if self.metric.width == 1 else tuple(coordinate)
+
+    def along(self, vector: Register) -> Value:
+        """The coordinates in a stretch of one row. One of two items fills both of its lanes."""
+        if self.metric.width == 1:
+            return vector
+        return self.coordinate(lambda item: shuffle(vector, vector, [lane & -2 | item for lane in range(self.lanes)]))
+
+    def merged(self, first: Register, second: Operand = None) -> Register:
+        """The inverse of `along`, for the items of a coordinate."""
+        return first if self.metric.width == 1 else where(lane_numbers(self.lanes) & 1 == 0, first, second)
+
+    def slopes_along(self, x: Register, y: Register, weights: Values, scales: Values) -> Values:
+        slopes = self.slopes(self.along(x), self.along(y), weights, scales)
+        return tuple(self.merged(*self.items(slope)) for slope in slopes)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         function = getattr(self.metric, name, None) or getattr(self.metric.scaling, name)

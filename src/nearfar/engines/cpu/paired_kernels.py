@@ -203,28 +203,22 @@ def paired_backward(
         d, (start, stop) = unit.geometry.d, unit.coordinates
         checkpoint(unit.count * (stop - start))
 
-        def write(
-            x: Pointer,
-            y: Pointer | None,
-            items: Values,
-            at: Operand,
-            read: Register | None,
-            written: Register | None,
-            split: int = split,
-        ) -> None:
-            slopes = formulas.slopes(x.load(read), y.load(read) if y else formulas.zero, items[split:], items[1:split])
+        def write(slopes: Values, upstream: Register, at: Operand, mask: Register | None) -> None:
             for target, slope in zip(targets, slopes, strict=True):
                 if target:
-                    (target + at).store(where(items[0] == 0.0, 0.0, slope), written)
+                    (target + at).store(where(upstream == 0.0, 0.0, slope), mask)
 
         with either(unit.geometry.is_across != 0) as (across, along):
             with across:
                 for first, last in blocks(start, stop, folds.ACROSS_DEPTH):
                     for pair, mask in vectors(0, unit.count, lanes):
                         items = load_all(buffers, pair)
-                        for k in loop(first, last):
-                            at = (unit.group * d + k) * unit.geometry.group_pairs + unit.first + pair
-                            write(*unit.across.at(pair, k), items, at, mask, mask)
+                        for k in loop(first, last, metric.width):
+                            sides = unit.across.load(formulas, pair, k, mask)
+                            both = map(formulas.items, formulas.slopes(*sides, items[split:], items[1:split]))
+                            for item, slopes in enumerate(zip(*both, strict=True)):
+                                at = (unit.group * d + k + item) * unit.geometry.group_pairs + unit.first + pair
+                                write(slopes, items[0], at, mask)
             with along:
                 # A masked store is slow on AMD, so a row's last vector runs over into the rows that follow it.
                 owned_stop = where(unit.geometry.pieces == 1, (unit.offset + unit.count) * d, 0)
@@ -233,13 +227,15 @@ def paired_backward(
                     items = tuple(buffer[pair].spread(lanes) for buffer in buffers)
                     for k, mask in vectors(start, stop, lanes):
                         at = (unit.offset + pair) * d + k
+                        parts = (x + k).load(mask), (y + k).load(mask) if y else formulas.zero
+                        slopes = formulas.slopes_along(*parts, items[split:], items[1:split])
                         if mask is None:
-                            write(x + k, y and y + k, items, at, None, None)
+                            write(slopes, items[0], at, None)
                             continue
                         with either(at + lanes <= owned_stop) as branches:
                             for branch, written in zip(branches, (None, mask), strict=True):
                                 with branch:
-                                    write(x + k, y and y + k, items, at, mask, written)
+                                    write(slopes, items[0], at, written)
 
 
 def convert(call: Call, source_type: str, target_type: str) -> None:

@@ -1,4 +1,4 @@
-"""A vectorised power function, as 2^(exponent * log2(base)) with two short polynomials."""
+"""A vectorised logarithm, and a power function as 2^(exponent * log2(base)) with two short polynomials."""
 
 import math
 from collections.abc import Callable
@@ -95,6 +95,12 @@ def _format_of(base: Register) -> _Format:
 def _shifted(mantissa: Register, places: Register, form: _Format) -> Register:
     result: Register = (mantissa.bits() + (places << form.fraction_bits)).cast("bitcast", mantissa.element)
     return result
+
+
+def log(value: Register) -> Register:
+    whole, rest = _any_log2(value, _format_of(value))
+    natural: Register = (whole + rest) * math.log(2)
+    return natural
 
 
 def power(base: Register, exponent: Register) -> Register:

@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 from nearfar.engines.cpu import host
@@ -21,7 +22,7 @@ from nearfar.engines.cpu.memory import Pointer
 from nearfar.engines.cpu.registers import Operand, Register, joined, least, most, shuffle, where
 from nearfar.engines.cpu.shuffles import column_count, fold_lanes, load_columns
 from nearfar.engines.cpu.unit_rows import UnitRows, row_squares
-from nearfar.metrics.definition import Fold, Product, Values
+from nearfar.metrics.definition import Fold, Product, Value, Values
 
 # Three quarters of the registers hold totals; the rest hold a panel's vectors, x and a difference.
 PANEL_VECTORS = 2
@@ -121,6 +122,18 @@ class Panels:
         return fold_lanes(smallest.value, MERGES[Fold.SMALLEST])
 
 
+def _in_panel(formulas: Formulas, place: Pointer) -> Value:
+    return formulas.coordinate(lambda item: (place + item * panel_rows(formulas.working_type)).load())
+
+
+def _in_strip(formulas: Formulas, place: Pointer) -> Value:
+    return formulas.coordinate(lambda item: place[item * strip_slots(formulas.working_type)].spread(formulas.lanes))
+
+
+def _joined_item(formulas: Formulas, coordinates: list[Value], item: int) -> Register:
+    return joined([formulas.items(coordinate)[item] for coordinate in coordinates])
+
+
 @dataclass(frozen=True)
 class Tiles:
     """A `folds.Layout` for one strip against a run of panels. Its pairs are numbered `row * pitch + column`."""
@@ -136,7 +149,7 @@ class Tiles:
     def segment(self, working_type: str) -> int:
         return CHUNK[working_type] * CHAIN[working_type]
 
-    def _terms(self, reading: Pass, xs: list[Register], ys: list[Register]) -> list[Values]:
+    def _terms(self, reading: Pass, xs: list[Value], ys: list[Value]) -> list[Values]:
         """For each x and, within that, each y."""
         formulas, lanes = reading.formulas, reading.formulas.lanes
         if not is_heavy(formulas.metric):
@@ -147,7 +160,9 @@ class Tiles:
                 return [tuple(term if term.factors else term * one for term in each) for each in terms]
             return terms
         # As one wide vector, the long chains of a heavy term interleave, and share their constants.
-        wide = reading.terms(joined([x for x in xs for _ in ys]), joined(ys * len(xs)), formulas.unit_scales)
+        sides = [x for x in xs for _ in ys], ys * len(xs)
+        x, y = (formulas.coordinate(partial(_joined_item, formulas, side)) for side in sides)
+        wide = reading.terms(x, y, formulas.unit_scales)
         starts = range(0, len(xs) * len(ys) * lanes, lanes)
         return [tuple(shuffle(term, term, range(start, start + lanes)) for term in wide) for start in starts]
 
@@ -169,10 +184,10 @@ class Tiles:
                 ]
                 for first in loop(start, most(stop, start + 1), CHUNK[formulas.working_type]):
                     totals = [reading.running() for _ in places]
-                    for k in loop(first, least(first + CHUNK[formulas.working_type], stop)):
-                        ys = [(panel + (k * width + part)).load() for part in range(0, width, lanes)]
+                    for k in loop(first, least(first + CHUNK[formulas.working_type], stop), metric.width):
+                        ys = [_in_panel(formulas, panel + (k * width + part)) for part in range(0, width, lanes)]
                         for rows in [range(height)] if is_heavy(metric) else [[row] for row in range(height)]:
-                            xs = [self.strip[k * slots + top + row].spread(lanes) for row in rows]
+                            xs = [_in_strip(formulas, self.strip + (k * slots + top + row)) for row in rows]
                             terms = self._terms(reading, xs, ys)
                             for total, each in zip(totals[rows[0] * PANEL_VECTORS :], terms, strict=False):
                                 reading.add(total, each)

@@ -31,6 +31,12 @@ class Arrays(Ops, Hashable, Protocol):
     def detach(self, values: Array) -> Array:
         """The values as constants to the library's automatic derivatives."""
 
+    def round(self, values: Array) -> Array:
+        """To a nearest whole number."""
+
+    def power_of_two(self, sizes: Array) -> Array:
+        """An exact one that is more than half of a finite size above 0, and at most twice it."""
+
     def full(self, like: Array, shape: Shape, fill: float) -> Array: ...
 
     def arange(self, like: Array, count: int) -> Array: ...

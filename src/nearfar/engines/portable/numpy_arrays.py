@@ -18,6 +18,8 @@ exp = np.exp
 log = np.log
 divide = np.divide
 power = np.power
+log = np.log
+round = np.rint
 maximum = np.maximum
 minimum = np.minimum
 where = np.where
@@ -33,6 +35,10 @@ smallest = partial(np.min, keepdims=True)
 
 def constant(like: Array, single: float, double: float) -> Array:
     return np.float64(double) if like.dtype == np.float64 else np.float32(single)
+
+
+def power_of_two(sizes: Array) -> Array:
+    return np.ldexp(sizes.dtype.type(0.5), np.frexp(sizes)[1])
 
 
 def tile_size(like: Array) -> int:

@@ -5,7 +5,7 @@ long elementwise operation even when vectors are short. What belongs to a pair h
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from nearfar.engines.job import Array, Job, Needs, Shape
@@ -55,7 +55,7 @@ class Pairs:
             weights, scales = self._weights(*values, ones, ())
 
             def terms(x: Array, y: Array) -> Values:
-                slopes = self._call(self.metric.slopes, value_of(x), value_of(y), weights, scales)
+                slopes = self._slopes(value_of(x), value_of(y), weights, scales)
                 moving = ((slope, one.tangent) for slope, one in zip(slopes, (x, y), strict=True) if type(one) is Dual)
                 first, *rest = (self._silenced(slope * tangent, tangent) for slope, tangent in moving)
                 return (sum(rest, first),)
@@ -74,11 +74,12 @@ class Pairs:
             weights, scales = self._weights(x, y, grad, kept)
 
             def piece(x: Array, y: Array) -> Values:
-                slopes = self._call(self.metric.slopes, self._working(x), self._working(y), weights, scales)
+                slopes = self._slopes(self._working(x), self._working(y), weights, scales)
                 both = zip(needed(slopes), needed((x, y)), strict=True)
                 return tuple(self._summed_to(self._silenced(slope, grad), one.shape) for slope, one in both)
 
-            return in_tiles(self.arrays, self.limit, (0,), piece, (x, y), needed((x.shape, y.shape)))
+            shapes = needed((x.shape, y.shape))
+            return in_tiles(self.arrays, self.limit, (0,), piece, (x, y), shapes, unit=self.metric.width)
 
         return self._by_pairs(tile, (x, y, grad, *kept), needed((x.shape, y.shape)))
 
@@ -93,6 +94,26 @@ class Pairs:
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return _bound(function, self.arrays)(*arguments, self.job.params)
+
+    def _on_items(self, function: Callable[..., Any], x: Array, y: Array, *rest: Any) -> Any:
+        """A function of coordinates, for rows in which each may be two items."""
+        if self.metric.width == 2:
+            split = (one.reshape((one.shape[0] // 2, 2, *one.shape[1:])) for one in (x, y))
+            x, y = (tuple(self._item(one, item) for item in range(2)) for one in split)
+        return self._call(function, x, y, *rest)
+
+    def _item(self, split: Array, item: int) -> Array:
+        return self.arrays.narrow(split, 1, item, 1).reshape((split.shape[0], *split.shape[2:]))
+
+    def _slopes(self, x: Array, y: Array, weights: Values, scales: Values) -> Values:
+        """By each item of x and of y."""
+        slopes: Values = self._on_items(self.metric.slopes, x, y, weights, scales)
+        return tuple(map(self._interleaved, slopes)) if self.metric.width == 2 else slopes
+
+    def _interleaved(self, items: Values) -> Array:
+        count, *rest = shape = common_shape(items)
+        parts = [self.arrays.broadcast(item, shape).reshape((count, 1, *rest)) for item in items]
+        return self.arrays.concatenate(parts, 1).reshape((2 * count, *rest))
 
     def _working(self, values: Array) -> Array:
         return self.arrays.cast(values, self.job.working_type)
@@ -110,11 +131,11 @@ class Pairs:
         def piece(x: Array, y: Array) -> Values:
             return tuple(fold_axis(arrays, term, 0, fold) for term in terms(self._working(x), self._working(y)))
 
-        return in_tiles(arrays, self.limit, (0,), piece, (x, y), [(1,)] * count, fold)
+        return in_tiles(arrays, self.limit, (0,), piece, (x, y), [(1,)] * count, fold, self.metric.width)
 
     def _totals(self, x: Array, y: Array, scales: Values) -> Values:
         return self._by_coordinates(
-            lambda x, y: self._call(self.metric.terms, x, y, scales), x, y, self.metric.total_count
+            lambda x, y: self._on_items(self.metric.terms, x, y, scales), x, y, self.metric.total_count
         )
 
     def _scales(self, x: Array, y: Array) -> Values:
@@ -123,7 +144,7 @@ class Pairs:
             return ()
         # Unless the value is the scale, it does not depend on it, and neither does any derivative.
         x, y = (value_of(one) if scaling.suspect is None else self.arrays.detach(one) for one in (x, y))
-        sizes = self._by_coordinates(lambda x, y: self._call(scaling.sizes, x, y), x, y, scaling.count, scaling.fold)
+        sizes = self._by_coordinates(partial(self._on_items, scaling.sizes), x, y, scaling.count, scaling.fold)
         scales: Values = self._call(scaling.scales, sizes)
         if scaling.suspect is None or self.metric.product is Product.ANGLE:
             return scales  # an angle's scales belong to rows, which is far cheaper than one for each pair

@@ -45,22 +45,24 @@ def in_tiles(
     operands: Values,
     shapes: Sequence[Shape],
     fold: Fold = Fold.SUM,
+    unit: int = 1,
 ) -> Values:
     """`compute(*operands)`, run on pieces of at most `limit` elements as far as halving `axes` allows.
 
     The operands broadcast. Result i has the shape `shapes[i]`: its pieces are laid side by side
-    along the axes that it has, and merged by `fold` along those on which its length is 1.
+    along the axes that it has, and merged by `fold` along those on which its length is 1. Cuts fall
+    on multiples of `unit`.
     """
     if limit is None or not axes:
         return compute(*operands)
     whole = common_shape(operands)
     axis = max(axes, key=whole.__getitem__)
-    if math.prod(length or 1 for length in whole) <= limit or whole[axis] <= 1:
+    if math.prod(length or 1 for length in whole) <= limit or whole[axis] <= unit:
         return compute(*operands)
 
     def piece(start: int, length: int) -> Values:
         parts = tuple(one if one.shape[axis] == 1 else arrays.narrow(one, axis, start, length) for one in operands)
-        return in_tiles(arrays, limit, axes, compute, parts, shapes, fold)
+        return in_tiles(arrays, limit, axes, compute, parts, shapes, fold, unit)
 
     def join(first: Array, second: Array, shape: Shape) -> Array:
         if shape[axis] != 1:
@@ -69,5 +71,5 @@ def in_tiles(
             return first + second
         return arrays.maximum(first, second) if fold is Fold.LARGEST else arrays.minimum(first, second)
 
-    half = whole[axis] // 2
+    half = whole[axis] // (2 * unit) * unit
     return tuple(map(join, piece(0, half), piece(half, whole[axis] - half), shapes))

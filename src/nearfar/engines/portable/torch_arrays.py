@@ -21,6 +21,8 @@ abs = torch.abs
 exp = torch.exp
 log = torch.log
 divide = torch.div
+log = torch.log
+round = torch.round
 permute = torch.permute
 narrow = torch.narrow
 concatenate = torch.cat
@@ -72,6 +74,10 @@ def power(base: Array, exponent: float) -> Array:
         # The vector loop and its scalar tail round differently, so equal rows would not tie. A stride avoids the first.
         base = torch.stack([base, base], -1)[..., 0]
     return where(is_zero, 0.0 if exponent > 0 else math.inf, torch.pow(base, exponent))
+
+
+def power_of_two(sizes: Array) -> Array:
+    return torch.exp2(torch.floor(torch.log2(sizes)))  # ONNX has no frexp
 
 
 def tile_size(like: Array) -> int:

@@ -15,9 +15,12 @@ from torch.masked import MaskedTensor
 
 from nearfar.engines.choice import chosen
 from nearfar.engines.job import Array, Job, Needs
+from nearfar.engines.portable import torch_arrays
 from nearfar.frameworks.torch import eager
+from nearfar.frameworks.torch.derivatives import wants_gradient
 from nearfar.frameworks.torch.kernels import check_devices
 from nearfar.frameworks.torch.kernels import type_name as type_name
+from nearfar.frameworks.torch.private import is_ordinary
 from nearfar.frameworks.torch.search import adopt_lengths as adopt_lengths
 from nearfar.frameworks.torch.search import knn as knn
 from nearfar.frameworks.torch.search import owned as owned
@@ -26,6 +29,7 @@ from nearfar.frameworks.torch.search import radius as radius
 
 NAME = "PyTorch"
 xp = torch
+arrays: Any = torch_arrays
 
 
 def adopt(value: Any, name: str) -> Array:
@@ -42,6 +46,11 @@ def widest_float(x: Array) -> str:
 
 def is_complex(x: Array) -> bool:
     return bool(x.dtype.is_complex)
+
+
+def known_values(x: Array, waits: bool = True) -> Array | None:
+    is_known = not wants_gradient(x, None) and is_ordinary(x, None) and (x.is_cpu or (waits and not x.is_meta))
+    return x.detach().cpu().double().numpy() if is_known else None
 
 
 def run(job: Job, *inputs: Array | None) -> Array:

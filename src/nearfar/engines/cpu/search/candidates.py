@@ -13,7 +13,7 @@ from nearfar.engines.bounds import VALUE_TOLERANCE
 from nearfar.engines.cpu import host
 from nearfar.engines.cpu.direct import Direct
 from nearfar.engines.cpu.flow import Variable, either, loop, repeat_while, when
-from nearfar.engines.cpu.folds import CHAIN, Along, Pass, Range, State, load_all, store_all, values
+from nearfar.engines.cpu.folds import CHAIN, Along, Pass, Range, State, add_columns, load_all, store_all, values
 from nearfar.engines.cpu.formulas import Formulas
 from nearfar.engines.cpu.memory import Pointer, lanes_of
 from nearfar.engines.cpu.registers import Operand, Register, least, most, where, word
@@ -51,9 +51,7 @@ class _Listed:
                 columns = [columns_within([row + k for row in rows], stop - k) for rows in self.sides]
                 if self.units:
                     columns = [list(map(unit, side)) for unit, side in zip(self.units, columns, strict=True)]
-                for offset, (x, y) in enumerate(zip(*columns, strict=True)):
-                    with when(k + offset < stop):
-                        reading.add(totals, reading.terms(x, y, formulas.unit_scales))
+                add_columns(reading, totals, columns, formulas.unit_scales, stop - k)
             with when(first > start):
                 reading.add(totals, load_all(reading.results, 0))
             store_all(reading.results, 0, values(totals))
