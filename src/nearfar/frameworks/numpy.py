@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from nearfar.engines.choice import chosen
-from nearfar.engines.cpu import all_pairs, paired
+from nearfar.engines.cpu import all_pairs, logsumexp, paired
 from nearfar.engines.cpu import search as cpu_search
 from nearfar.engines.job import Array, Job, Needs, Pattern
 from nearfar.engines.portable import numpy_arrays
@@ -21,7 +21,7 @@ xp = np
 arrays: Any = numpy_arrays
 
 # Imported at once, so that the first call does not wait for Numba to load.
-_CPU_PATTERNS: dict[str, Any] = {"paired": paired, "all_pairs": all_pairs, "search": cpu_search}
+_CPU_PATTERNS: dict[str, Any] = {"paired": paired, "all_pairs": all_pairs, "logsumexp": logsumexp, "search": cpu_search}
 
 
 def type_name(dtype: Any) -> str:

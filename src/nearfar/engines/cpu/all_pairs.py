@@ -93,10 +93,10 @@ class Launch:
                 *arrays,
                 scratch_array(plan.team_size, plan.scratch_bytes),
             )
-        return _finished(dx, job.x_shape, job.x_type), _finished(dy, y_shape, job.y_type or "")
+        return finished(dx, job.x_shape, job.x_type), finished(dy, y_shape, job.y_type or "")
 
 
-def _finished(sums: Array | None, shape: Shape, type_name: str) -> Array | None:
+def finished(sums: Array | None, shape: Shape, type_name: str) -> Array | None:
     if sums is None:
         return None
     return narrowed(sums, type_name) if sums.ndim == len(shape) else summed_to(shape, type_name, sums)

@@ -21,10 +21,10 @@ from numba.core import cgutils
 from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
 from nearfar.engines.cpu import host, kernel_cache, numba_private, threads
-from nearfar.engines.cpu.flow import Variable, either, repeat_while, when
+from nearfar.engines.cpu.flow import Variable, either, loop, repeat_while, when
 from nearfar.engines.cpu.memory import BYTE_POINTER, Pointer, on_stack, pointer_at
-from nearfar.engines.cpu.registers import INDEX, Register, builder, emitting, subroutine, where, word
-from nearfar.engines.cpu.team import checkpoint, is_caller, is_stopped, take_part
+from nearfar.engines.cpu.registers import INDEX, Operand, Register, builder, emitting, subroutine, where, word
+from nearfar.engines.cpu.team import checkpoint, give_up, is_caller, is_stopped, take_part
 from nearfar.engines.cpu.team import wait_for as wait_for
 from nearfar.metrics.definition import Params
 
@@ -73,6 +73,18 @@ class Call:
             checkpoint(_TASK_WORK)
             yield task.value
             task.value = upcoming.fetch_add(1)
+
+    def run_inside(self, address: Register, team: Pointer, counters: Operand, *arguments: Pointer | None) -> None:
+        """Run the kernel at a `kernel_address` on this thread alone, with this plan and these arrays.
+
+        `team` is room for its team, which has this many counters of its own.
+        """
+        for place in loop(0, threads.COUNTERS + counters):
+            team[place] = 0
+        padded = [team, *arguments, *[None] * (1 + ARRAY_COUNT - len(arguments))]
+        pointers = [one.address if one else BYTE_POINTER(None) for one in padded]
+        with when(Register(numba_private.call_native(builder(), address.value, pointers)) != 0, likely=False):
+            give_up(self._team)
 
 
 def scratch_array(team_size: int, byte_count: int) -> Any:
@@ -174,6 +186,12 @@ def compiled(write: Callable[..., None], *variant: Any) -> Callable[..., None]:
     threads.apart(partial(_provide, write, *variant))
     kernel: Callable[..., None] = kernels[write, *variant].entry_point
     return kernel
+
+
+def kernel_address(write: Callable[..., None], *variant: Any) -> int:
+    """Of the `compiled` kernel, for another kernel's plan."""
+    compiled(write, *variant)
+    return numba_private.native_address(kernels[write, *variant])
 
 
 class kept_property:

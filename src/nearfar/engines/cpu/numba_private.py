@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numba
-from numba.core import codegen, compiler, registry
+from llvmlite import ir
+from numba.core import cgutils, codegen, compiler, registry
 from numba.core.compiler_lock import global_compiler_lock
 from numba.misc.appdirs import user_cache_dir
 
@@ -35,6 +36,18 @@ def compile_function(function: Callable[..., None], argument_types: tuple[Any, .
 def return_pending_error(context: Any, emitter: Any) -> None:
     """Leave a compiled function with the Python exception that is already set."""
     context.call_conv.return_exc(emitter)
+
+
+def native_address(compiled: Compiled) -> int:
+    """Of the function behind the entry point, for `call_native`."""
+    return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
+
+
+def call_native(emitter: Any, address: Any, pointers: list[Any]) -> Any:
+    """Call such a function, which returns None. The result is 0 unless it has left a Python exception set."""
+    outcomes = [cgutils.alloca_once(emitter, cgutils.voidptr_t) for _ in ("result", "exception")]
+    signature = ir.FunctionType(ir.IntType(32), [one.type for one in (*outcomes, *pointers)])
+    return emitter.call(emitter.inttoptr(address, signature.as_pointer()), [*outcomes, *pointers])
 
 
 def to_bytes(compiled: Compiled) -> bytes:

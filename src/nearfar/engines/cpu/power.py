@@ -126,3 +126,24 @@ def term_power(base: Register, exponent: Register) -> Register:
             result.value = power(base, exponent)
     value: Register = result.value
     return value
+
+
+def least_exponent(like: Register) -> float:
+    """The logarithm of the least normal number."""
+    return (2 - _format_of(like).largest_exponent) * math.log(2)
+
+
+def normal_exp(value: Register) -> Register:
+    """e^value from `least_exponent` to 0, and NaN for NaN. The error grows by a rounding for each unit of size."""
+    form = _format_of(value)
+    rounder = _rounder(value, form) + (form.largest_exponent - 1)  # with the bias of a float's exponent
+    rounded = value * math.log2(math.e) + rounder
+    fraction = value * math.log2(math.e) + (rounder - rounded)
+    mantissa = _polynomial([1.0, *_fit(_exp_series, form.exp_degree, -0.5, 0.5)], fraction)
+    return mantissa * (rounded.bits() << form.fraction_bits).cast("bitcast", value.element)
+
+
+def small_exp(value: Register) -> Register:
+    """`normal_exp` for any value up to 0. Less than half of the least normal number is 0."""
+    lowest = least_exponent(value) - math.log(2)
+    return normal_exp(where(value < lowest, lowest, value))

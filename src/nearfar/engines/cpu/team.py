@@ -107,6 +107,12 @@ def checkpoint(work: Operand = 0) -> None:
         _count(Pointer(builder().function.args[-1]), work, leaves=True)
 
 
+def give_up(team: Pointer) -> None:
+    """Stop the team, and abandon the kernel here. A Python exception has been set."""
+    _stop(team)
+    builder().ret_void()
+
+
 def _wait(counter: Pointer, count: Operand, pause: Callable[[int], None]) -> None:
     checks = Variable(0)
     for _ in repeat_while(lambda: counter.acquire() != count):

@@ -64,7 +64,9 @@ class _Softmax(Pairs):
         total = fold_axis(self.arrays, terms, self.last)
         shares = self.arrays.where(counts, terms / self.arrays.where(total == 0.0, 1.0, total), 0.0)
         weights = self.arrays.where(counts, self._silenced(shares * grad, grad), 0.0)
-        found = self.gradients(x, y, self._silenced(weights * scale, weights), (), needs[:2]) if any(needs[:2]) else ()
+        sums = self.gradients(x, y, weights, (), needs[:2]) if any(needs[:2]) else ()
+        # Scaling the weights instead could take them out of range.
+        found = tuple(self._silenced(one * scale, one) for one in sums)
         if needs[2]:
             found += (self._summed_to(self._silenced(weights * values, weights), scale.shape),)
         return (*found, self._summed_to(weights, bias.shape)) if needs[3] else found
