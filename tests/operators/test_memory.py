@@ -6,6 +6,7 @@ import tracemalloc
 import pytest
 import torch
 
+import nearfar as nf
 from nearfar.testing import OPERATORS
 from nearfar.testing.records import sample
 
@@ -59,6 +60,22 @@ def test_extra_memory(torch_backend, work):
     peak, (out, gradients) = peak_bytes(both_passes)
     input_bytes, output_bytes = (sum(array.nbytes for array in group) for group in (inputs, (out, *gradients)))
     assert peak - output_bytes <= 2 * (input_bytes + output_bytes) + 64 * MIB
+
+
+@pytest.mark.parametrize(("metric", "counts"), [("cosine", (1, 1)), ("cosine", (2,)), ("chebyshev", (2, 1))])
+def test_backward_over_a_few_very_long_rows(metric, counts):
+    random = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(count, 2_000_001, generator=random, requires_grad=True) for count in counts]
+
+    def gradients(out):
+        return torch.autograd.grad(out.sum(), inputs, retain_graph=True)
+
+    out = nf.cdist(*inputs, metric=metric)
+    gradients(out)
+    peak, found = peak_bytes(lambda: gradients(out))
+    assert peak <= 5 * sum(one.nbytes for one in inputs) + MIB
+    x, y = inputs[0], inputs[-1]
+    torch.testing.assert_close(found, gradients(sum(nf.paired(row, y, metric) for row in x)), rtol=1e-4, atol=1e-10)
 
 
 @pytest.mark.parametrize("name", ["cosine_similarity", "cdist"])

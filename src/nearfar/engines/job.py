@@ -38,6 +38,7 @@ class Job:
     out_shape: Shape  # for `paired`, the reduced axes are either left out or of length 1
     axes: tuple[int, ...] = ()  # of the broadcast shape, ascending from 0
     condensed: bool = False
+    copied_item_bytes: int = 0  # what the caller's own copies of the result will take for each value
 
     @property
     def residual_shape(self) -> Shape | None:

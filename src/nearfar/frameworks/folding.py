@@ -35,5 +35,8 @@ def folded(job: Job) -> tuple[Job, Folding]:
     for_y = Rearrangement(y, (*order, *axes), (count, m, d))
     for_out = Rearrangement((*lengths[0], *lengths[1], *lengths[2]), tuple(order.index(a) for a in kept), job.out_shape)
     types = (job.x_type, job.y_type, job.working_type)
-    all_pairs = Job("all_pairs", job.metric, job.params, for_x.joined, for_y.joined, *types, (count, n, m))
+    moving = [axis for axis in order if axis not in batch or x[axis] != 1]
+    copied = job.copied_item_bytes if moving == sorted(moving) else 8 if job.working_type == "float64" else 4
+    shapes = for_x.joined, for_y.joined
+    all_pairs = Job("all_pairs", job.metric, job.params, *shapes, *types, (count, n, m), (), False, copied)
     return all_pairs, (for_x, for_y, for_out)

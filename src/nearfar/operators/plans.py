@@ -13,6 +13,8 @@ from nearfar.frameworks.folding import Folding, folded
 from nearfar.metrics.catalogue import Measure
 from nearfar.operators.result_types import Types, resolve_types
 
+_FLOAT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
+
 
 @dataclass(frozen=True, slots=True)
 class Plan:
@@ -36,6 +38,7 @@ class Plan:
 
 
 def _plan(pattern: Any, measure: Measure, types: Types, x: Shape, y: Shape | None, out: Shape, **details: Any) -> Plan:
+    details["copied_item_bytes"] = 0 if types.result == types.working else _FLOAT_BYTES[types.result]
     job = Job(pattern, measure.metric, measure.params, x, y, types.x, types.y, types.working, out, **details)
     return Plan(job, types.result)
 

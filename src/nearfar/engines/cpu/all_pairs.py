@@ -6,6 +6,7 @@ from functools import cache, lru_cache, partial
 
 import numpy as np
 
+from nearfar.engines import refusals
 from nearfar.engines.cpu import all_pairs_plans as plans
 from nearfar.engines.cpu import threads
 from nearfar.engines.cpu.all_pairs_backward import all_pairs_backward
@@ -43,7 +44,7 @@ class Launch:
         m = (job.y_shape or job.x_shape)[-2]
         self.sizes = Sizes(math.prod(batch), n, m, d, entries, *outer_strides(x_strides), *outer_strides(y_strides))
         self.variant = job.metric, job.working_type, job.x_type, job.y_type or job.x_type
-        self.is_empty = 0 in job.out_shape or d == 0
+        self.is_empty, self.is_large = 0 in job.out_shape or d == 0, refusals.is_large(job)
         item_length = job.out_shape[-1] if job.condensed else n * m
         self.dense_strides = item_length * self.dtype.itemsize, m * self.dtype.itemsize
         self.forward_cycles = plans.forward_cycles(job, self.sizes)
@@ -57,6 +58,8 @@ class Launch:
         return compiled(all_pairs_forward, *self.variant)
 
     def forward(self, x: Array, y: Array | None, keep: bool) -> tuple[Array, Array | None]:
+        if self.is_large:
+            refusals.check_result(self.job, keep)
         out, y = np.empty(self.job.out_shape, self.dtype), x if y is None else y
         if out.size:
             plan = self.forward_plan(threads.team_size(self.forward_cycles))
@@ -75,6 +78,8 @@ class Launch:
     ) -> tuple[Array | None, Array | None]:
         """`residual` is C-contiguous, and so is `grad` unless its batch and row `strides` are given."""
         job, y_shape = self.job, self.job.y_shape or ()
+        if self.is_large:
+            refusals.check_gradients(job, job.x_shape if needs[0] else None, y_shape if needs[1] else None)
         plan = (
             plans.Plan(None, 0, 0)
             if self.is_empty

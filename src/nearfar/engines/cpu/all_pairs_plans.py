@@ -178,16 +178,21 @@ def plan_backward(job: Job, sizes: Sizes, team_size: int, grad_strides: tuple[in
         else most
     )
     most = min(most, max(rounded(int(even), tile), 4 * tile))
-    block_rows = even_share(sizes.n, most, tile)
+    # A tile of very long whole rows would be out of proportion to an input that has fewer.
+    is_bare = sizes.n < tile and tile * row_bytes > _SCRATCH_BYTES
+    block_rows = sizes.n if is_bare else even_share(sizes.n, most, tile)
     block_columns = even_share(sizes.m, most, 1) if sizes.entries == FULL else block_rows
 
     turns, first_column_counter, taken = _turns(sizes, block_rows, block_columns)
     # An odd number of cache lines, so that a row's slices fall in different cache sets.
     x_slice, y_slice = (
-        (ceiling(count * host.VECTOR_BYTES, host.CACHE_LINE) | 1) * host.CACHE_LINE
+        count * host.VECTOR_BYTES
+        if is_bare
+        else (ceiling(count * host.VECTOR_BYTES, host.CACHE_LINE) | 1) * host.CACHE_LINE
         for count in (block_rows, min(block_columns, sizes.m))
     )
-    offsets = scratch_offsets(*[slices * x_slice] * 2, *[slices * y_slice] * 2, slices * host.VECTOR_BYTES)
+    centre_bytes = slices * host.VECTOR_BYTES if backward_blocks.has_product(job.metric) else 0
+    offsets = scratch_offsets(*[slices * x_slice] * 2, *[slices * y_slice] * 2, centre_bytes)
     item_tasks = len(turns) // 2
     tries_product = (
         backward_blocks.has_product(job.metric)
@@ -198,7 +203,7 @@ def plan_backward(job: Job, sizes: Sizes, team_size: int, grad_strides: tuple[in
     blocking = backward.Blocking(
         grad_strides[0],
         grad_strides[1],
-        backward_blocks.PRODUCT if tries_product else backward_blocks.FAST,
+        backward_blocks.PRODUCT if tries_product else backward_blocks.CAREFUL if is_bare else backward_blocks.FAST,
         sizes.d,
         pieces,
         task_batches,

@@ -73,9 +73,9 @@ class Block:
     grad: Entries
     out: Entries
 
-    @property
-    def padded_rows(self) -> Operand:
-        return (self.x.count + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS
+    def padded_rows(self, way: Register) -> Operand:
+        """The careful tile takes one row at a time."""
+        return where(way == CAREFUL, self.x.count, (self.x.count + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS)
 
     def _items(self, upstream: Register, state: tuple[Values, Values], value: Register | None, is_fast: bool) -> Values:
         """What the tile needs of each pair: for a product form one coefficient, otherwise all that `slopes` takes."""
@@ -194,7 +194,7 @@ class Block:
     def _try(self, way: Register, product: GuardedProduct | None) -> Register:
         """Returns whether it went well."""
         failed = Variable(way < 0)
-        for side, count in ((self.x, self.padded_rows), (self.y, self.y.count)):
+        for side, count in ((self.x, self.padded_rows(way)), (self.y, self.y.count)):
             for vector in side.gradient_vectors(count):
                 vector.store(self.formulas.zero)
         if product:
@@ -229,7 +229,7 @@ class Block:
                 find_centre(centre, plain_readers(rows), count, self.sizes.d)
             states = [
                 side.pack(count, centre if product else None)
-                for side, count in ((self.x, self.padded_rows), (self.y, self.y.count))
+                for side, count in ((self.x, self.padded_rows(way.value)), (self.y, self.y.count))
             ]
             is_done.value = self._try(way.value, product) | (way.value == CAREFUL)
         lift = _LIFT[formulas.working_type] if formulas.metric.product is Product.SQUARED_GAP else 1.0

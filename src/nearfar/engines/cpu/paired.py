@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nearfar.engines import refusals
 from nearfar.engines.cpu import host, threads
 from nearfar.engines.cpu.costs import cycles_per_vector
 from nearfar.engines.cpu.gradients import narrowed, storage
@@ -106,6 +107,7 @@ class Launch:
         self.in_order = self.kept_axes == sorted(self.kept_axes)
         self.is_direct = self.in_order and layout.copies == (None, None)
         is_serial = geometry.pieces == 1 and (tasks == 1 or self.cycles < threads.LEAST_SHARED_CYCLES)
+        self.is_large = refusals.is_large(job)
         self.is_bare = is_serial and self.is_direct
         self.state_shape, self.backward_route = job.residual_shape, cache(self._backward_route)
 
@@ -128,6 +130,8 @@ class Launch:
         return split.transpose(0, *(1 + given.index(axis) for axis in wanted)).copy().reshape(per_pair.shape)
 
     def forward(self, x: Array, y: Array | None, keep: bool) -> tuple[Array, Array | None]:
+        if self.is_large:
+            refusals.check_result(self.job, keep, copies=1 if self.in_order else 2)
         out = np.empty(self.job.out_shape, self.dtype)
         state = np.empty(self.state_shape, self.dtype) if keep and self.state_shape else None
         if self.is_bare:
@@ -166,6 +170,8 @@ class Launch:
     ) -> tuple[Array | None, Array | None]:
         """`residual` and `grad` are C-contiguous."""
         kernel, for_x, for_y = self.backward_route(needs)
+        if self.is_large:
+            refusals.check_gradients(self.job, *(one and one.written_shape for one in (for_x, for_y)))
         dx = for_x and np.empty(for_x.written_shape, storage(for_x.written_type))
         dy = for_y and np.empty(for_y.written_shape, storage(for_y.written_type))
         if self.is_bare:

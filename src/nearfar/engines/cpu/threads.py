@@ -24,6 +24,8 @@ from typing import Any
 import numpy as np
 from numba import config
 
+from nearfar.engines.choice import chosen
+
 # A team is an int64 array. Busy counters have a cache line each, and a kernel's own come last.
 # HELPING counts the threads other than the CALLER that are in the kernel.
 LAUNCHER, SIZE, CALLER, NEXT_MEMBER, NEXT_TASK, HELPING, COUNTERS = 0, 1, 2, 3, 8, 16, 24
@@ -71,7 +73,7 @@ def _limit_from_environment() -> int:
 
 def team_size(cycles: float) -> int:
     """How many threads a job of this cost should use, within the user's limit."""
-    if cycles < LEAST_SHARED_CYCLES:
+    if cycles < LEAST_SHARED_CYCLES or chosen.is_alone:
         return 1
     torch_limit = _torch_limit()
     if torch_limit is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from nearfar.engines import refusals
 from nearfar.engines.job import Array, Job, Needs
 from nearfar.engines.portable import triangles
 from nearfar.engines.portable.pairs import Pairs
@@ -34,6 +35,8 @@ def _every_pair(pairs: Pairs, compute: Callable[[Array, Array], Values], x: Arra
 
 
 def forward(job: Job, x: Array, y: Array | None, keep: bool, tiled: bool = True) -> tuple[Array, Array | None]:
+    if tiled and refusals.is_on_host(x):
+        refusals.check_result(job, keep, copies=2)  # in tiles, and joined
     pairs = Pairs(job, x, y, tiled=tiled)
     out = _every_pair(pairs, pairs.values, x, y)
     return out, out if keep and job.residual_shape is not None else None

@@ -2,6 +2,7 @@
 
 import math
 
+from nearfar.engines import refusals
 from nearfar.engines.job import Array, Job, Needs, Shape
 from nearfar.engines.portable.pairs import Pairs
 from nearfar.engines.portable.tiles import common_shape
@@ -35,6 +36,8 @@ def _restored(pairs: Pairs, gradient: Array, shape: Shape, type_name: str) -> Ar
 
 
 def forward(job: Job, x: Array, y: Array | None, keep: bool, tiled: bool = True) -> tuple[Array, Array | None]:
+    if tiled and refusals.is_on_host(x):
+        refusals.check_result(job, keep, copies=2)  # in tiles, and joined
     pairs = Pairs(job, x, y, tiled=tiled)
     kept_shape = job.residual_shape if keep else None
     out, *state = pairs.values(*_arranged(pairs, x, y), kept_shape is not None)

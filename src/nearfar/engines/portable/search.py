@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nearfar.engines import refusals
 from nearfar.engines.job import Array, Job
 from nearfar.engines.portable import all_pairs
 from nearfar.engines.portable.arrays import arrays_for
@@ -131,6 +132,8 @@ def knn(
     prepared: None = None,
     tiled: bool = True,
 ) -> tuple[Array, Array]:
+    if tiled and refusals.is_on_host(queries):
+        refusals.check_neighbours(search, math.prod(queries.shape[:2]), k, copies=2)  # in strips, and joined
     tiles = _Tiles(search, (queries, corpus), (query_lengths, corpus_lengths), k, tiled)
     parts = [
         tuple(one.reshape((items.length * rows.length, k)) for one in tiles.nearest(items, rows, k))
@@ -163,6 +166,8 @@ def radius(
             sizes, total = sizes + matches.sum(-1), total + len(found[-1][0])
             if total > max_matches:
                 raise TooManyMatches(total)
+            if refusals.is_on_host(queries):
+                refusals.check_matches(search, total)
         keys, indices, owners = tiles.joined(found)
         order = keys.argsort(stable=True)
         order = order[owners[order].argsort(stable=True)]

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from nearfar.engines import refusals
 from nearfar.engines.cpu import threads
 from nearfar.engines.cpu.all_pairs import matrices, outer_strides
 from nearfar.engines.cpu.kernel import compiled, encode_plan, scratch_array
@@ -90,6 +91,7 @@ def knn(
     prepared: Any = None,
 ) -> tuple[Array, Array]:
     batches, n, _ = queries.shape
+    refusals.check_neighbours(search, batches * n, k)
     run = _Run(search, (queries, corpus), (query_lengths, corpus_lengths), k, prepared) if batches * n else None
     width = k * (run.plan.work.slices if run else 1)
     values, indices = np.empty((batches, n, width), search.working_type), np.empty((batches, n, width), np.int64)
@@ -121,13 +123,17 @@ def radius(
         _Run(search, (queries, corpus), (query_lengths, corpus_lengths), None, prepared),
         min(max_matches, pairs),
     )
+    counted = max(refusals.most_counted_matches(search, most), min(most, _FIRST_CAPACITY))
     capacity, count = -1, min(most, _FIRST_CAPACITY)
     while count > capacity:
         capacity = count
         loose = [np.empty(capacity, kind) for kind in types]
-        count = run(*loose, r=r, match_capacity=capacity, max_matches=most)
+        count = run(*loose, r=r, match_capacity=capacity, max_matches=counted)
         if count > most:
             raise TooManyMatches(count)
+        if count > capacity:
+            refusals.check_matches(search, count)
+            counted = most  # memory has come free, if the count was cut short
     values, indices = np.empty(count, types[0]), np.empty(count, types[1])
     np.cumsum(np.bincount(loose[2][:count], minlength=rows), out=offsets[1:])
     _sort_rows(search, values, indices, offsets, count, *loose)
