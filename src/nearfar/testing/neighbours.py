@@ -75,7 +75,8 @@ class Truth:
     def pairs(self) -> ExpectedValues:
         x, y = (_flat(one, self.shape[:-1]) for one in (self.queries, self.arrays[-1]))
         (batch, n, d), m = x.shape, y.shape[1]
-        exact, scale, step = np.zeros((batch, n, m)), np.zeros((batch, n, m)), _CHUNK_SIZE // (batch * m * d + 1) + 1
+        exact, scale = np.zeros((2, batch, n, m), np.result_type(x, np.float64))
+        step = _CHUNK_SIZE // (batch * m * d + 1) + 1
         for start in range(0, n, step):
             part = np.s_[:, start : start + step]
             exact[part], scale[part] = self.formula(x[part][:, :, None], y[:, None])[:2]

@@ -2,6 +2,7 @@
 
 A pairing rearranges the *positions* of the inputs' elements into two arrays of vectors. The same
 positions then gather the values and scatter the gradients, so no operator needs a derivative of its own.
+Arrays of `np.longdouble` give a reference in that type.
 """
 
 import math
@@ -32,7 +33,9 @@ def _scatter(terms: Floats, positions: Positions, count: int) -> Floats:
     positions = positions.reshape((1,) * (len(shape) - positions.ndim) + positions.shape)
     shared = tuple(axis for axis, length in enumerate(positions.shape[:-1]) if length == 1)
     summed = np.broadcast_to(terms, (*shape[:-1], terms.shape[-1])).sum(shared, keepdims=True)
-    return np.bincount(positions.ravel(), np.broadcast_to(summed, positions.shape).ravel(), count)
+    sums = np.zeros(count, summed.dtype)
+    np.add.at(sums, positions.ravel(), np.broadcast_to(summed, positions.shape).ravel())
+    return sums
 
 
 @np.errstate(all="ignore")
@@ -47,7 +50,7 @@ def evaluate(
     upstream = upstream_for(pairs.value.shape) if upstream is None else upstream
     weight = upstream[..., None]
 
-    exact, error_scale, row = np.zeros(len(pool)), np.zeros(len(pool)), np.arange(len(pool))
+    exact, error_scale, row = np.zeros_like(pool), np.zeros_like(pool), np.arange(len(pool))
     for side, slope, size in zip(sides, pairs.slopes, pairs.slope_scales, strict=True):
         exact += _scatter(np.where(weight == 0, 0.0, weight * slope), side, len(pool))
         error_scale += _scatter(np.where(weight == 0, 0.0, np.abs(weight) * size[..., None]), side, len(pool))
