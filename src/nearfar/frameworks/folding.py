@@ -37,6 +37,7 @@ def folded(job: Job) -> tuple[Job, Folding]:
     types = (job.x_type, job.y_type, job.working_type)
     moving = [axis for axis in order if axis not in batch or x[axis] != 1]
     copied = job.copied_item_bytes if moving == sorted(moving) else 8 if job.working_type == "float64" else 4
-    shapes = for_x.joined, for_y.joined
-    all_pairs = Job("all_pairs", job.metric, job.params, *shapes, *types, (count, n, m), (), False, copied)
+    all_pairs = Job(
+        "all_pairs", job.metric, job.params, for_x.joined, for_y.joined, *types, (count, n, m), copied_item_bytes=copied
+    )
     return all_pairs, (for_x, for_y, for_out)
