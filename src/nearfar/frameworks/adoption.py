@@ -40,11 +40,21 @@ def describes_itself(value: Any) -> bool:
 
 
 def check_dense(value: Any, name: str) -> None:
-    """NumPy's conversion would drop a mask without a word, at any depth of a list."""
-    for kinds, _ in _levels(value):
+    """NumPy's conversion would drop a mask, or compute a lazy array, without a word, at any depth of a list."""
+    for kinds, items in _levels(value):
         for kind in kinds:
+            if hasattr(kind, "__dask_graph__") and any(map(_is_lazy, items)):
+                raise TypeError(
+                    f"{name} must be in memory, got a lazy Dask {kind.__name__}: call its compute() first. Only the "
+                    "rows of paired, cosine_similarity, vector_norm, cdist and knn may be Dask arrays"
+                )
             if refusal := _refusal(kind):
                 raise TypeError(f"{name} must be {refusal}")
+
+
+def _is_lazy(value: Any) -> bool:
+    """An xarray has the method whether or not it holds a Dask array."""
+    return hasattr(value, "__dask_graph__") and value.__dask_graph__() is not None
 
 
 def _refusal(kind: type) -> str | None:

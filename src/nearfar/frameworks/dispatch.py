@@ -67,6 +67,15 @@ class Framework(Protocol):
     def owned(self, corpus: Array) -> Array:
         """A C-contiguous copy that carries no gradient."""
 
+    def is_concrete(self, x: Any) -> bool:
+        """Whether operations on an argument give values now, as they do not under a transform or a compiler."""
+
+    def may_be_mapped(self, x: Any) -> bool:
+        """Whether an argument is a concrete array in main memory that it does not own, such as a file's."""
+
+    def with_derivatives(self, search: Search, queries: Array, corpus: Array, found: tuple[Array, ...]) -> Array:
+        """The values of what `knn` or `radius` has found in detached arrays, with the derivatives that they lack."""
+
     def prepare(self, search: Search, corpus: Array, preparations: Preparations) -> None: ...
 
     def knn(self, search: Search, queries: Array, corpus: Array, lengths: Any, k: int, kept: Any) -> Any:

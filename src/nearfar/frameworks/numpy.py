@@ -111,6 +111,22 @@ def owned(corpus: Array) -> Array:
     return corpus.copy(order="C")
 
 
+def is_concrete(x: Any) -> bool:
+    return not is_compiling()
+
+
+def may_be_mapped(x: Any) -> bool:
+    if not isinstance(x, np.ndarray) or is_compiling():
+        return False
+    while isinstance(x, np.ndarray):
+        x = x.base
+    return x is not None
+
+
+def with_derivatives(search: Search, queries: Array, corpus: Array, found: tuple[Array, ...]) -> Array:
+    return found[0]
+
+
 def _searcher() -> Any:
     return pattern_module(chosen.name, "search")
 

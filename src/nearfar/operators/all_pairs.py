@@ -4,6 +4,7 @@ from typing import Any
 
 from nearfar.engines.job import Array
 from nearfar.frameworks.dispatch import adopt, framework_of
+from nearfar.operators.dask import graphs, holds_dask
 from nearfar.operators.measures import named_measure
 from nearfar.operators.plans import plan_all_pairs
 from nearfar.operators.prepared_rows import prepared_sets
@@ -31,6 +32,8 @@ def cdist(x: Any, y: Any = None, metric: str | None = None, *, dtype: Any = None
     The result is (..., n, m), and batch axes broadcast. Without `y` it is `x` against itself, and
     exactly symmetric. `metric` defaults to Euclidean, or to Minkowski when `p` is given.
     """
+    if holds_dask(x, y):
+        return graphs().cdist(x, y, metric, dtype, params)
     return _all_pairs(metric, params, x, y, False, dtype)
 
 

@@ -14,6 +14,7 @@ from nearfar.frameworks.caching import REMEMBERED_CALLS
 from nearfar.frameworks.dispatch import adopt, framework_of
 from nearfar.frameworks.folding import Rearrangement
 from nearfar.metrics.catalogue import Measure
+from nearfar.operators.dask import graphs, holds_dask
 from nearfar.operators.measures import named_measure, norm_measure
 from nearfar.operators.plans import aligned, normalized_axes, plan_paired
 from nearfar.operators.prepared_rows import preparer
@@ -79,6 +80,8 @@ def paired(
     The vectors lie along `axis`, where the lengths must match; the other axes broadcast.
     `metric` defaults to Euclidean, or to Minkowski when `p` is given.
     """
+    if holds_dask(x, y):
+        return graphs().paired(x, y, metric, axis, keepdims, dtype, params)
     measure = named_measure(metric, params)
     if measure.preparation:
         return _prepared_paired(measure, params, x, y, axis, keepdims, dtype)
@@ -87,6 +90,8 @@ def paired(
 
 def cosine_similarity(x: Any, y: Any, axis: Axis = -1, *, keepdims: bool = False, dtype: Any = None) -> Array:
     """The cosine of the angle between matched vectors, in [-1, 1]; 0 if either is the zero vector."""
+    if holds_dask(x, y):
+        return graphs().paired(x, y, "cosine_similarity", axis, keepdims, dtype, {})
     return apply_paired(_COSINE_SIMILARITY, x, y, axis, keepdims, dtype)
 
 
@@ -95,6 +100,8 @@ def vector_norm(x: Any, p: float = 2, axis: Axis = None, *, keepdims: bool = Fal
 
     `p` is any real number or infinity; 0 counts the non-zeros. Complex input gives a real result.
     """
+    if holds_dask(x):
+        return graphs().vector_norm(x, p, axis, keepdims, dtype)
     measure = norm_measure(p)
     framework = framework_of(x)
     x = framework.adopt(x, "x")

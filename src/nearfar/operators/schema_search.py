@@ -44,13 +44,13 @@ def _searched(queries: Operand, corpus: Operand | None, metric: Any, params: Any
     return _planned(named_measure(metric, params), queries, corpus, _SEARCHED, lengths)
 
 
-def _knn(queries: Operand, k: int, **arguments: Any) -> Description:
+def _knn(queries: Operand, k: int, progress: bool, **arguments: Any) -> Description:
     plan, flops = _searched(queries, **arguments)
     shape = (*plan.batch, plan.n, neighbour_count(k))
     return Description((queries.result(shape, plan.search.working_type), queries.result(shape, "int64")), flops)
 
 
-def _radius(queries: Operand, r: float, max_matches: int, **arguments: Any) -> Description:
+def _radius(queries: Operand, r: float, max_matches: int, progress: bool, **arguments: Any) -> Description:
     plan, flops = _searched(queries, **arguments)
     radius_limits(r, max_matches)
     unknown: Any = (None,)

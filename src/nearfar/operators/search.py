@@ -6,10 +6,12 @@ from typing import Any
 from nearfar.engines.job import Array
 from nearfar.frameworks.dispatch import Framework, adopt, framework_of
 from nearfar.metrics.catalogue import PLAIN, Measure
+from nearfar.operators.dask import graphs, holds_dask
 from nearfar.operators.measures import named_measure
 from nearfar.operators.paired import apply_paired
 from nearfar.operators.plans import check_sets
 from nearfar.operators.prepared_rows import prepared_sets
+from nearfar.operators.search_blocks import BlockedSearch, DifferentiableBlocks, Sides, is_streamed
 from nearfar.operators.search_calls import Matches, Neighbours, SearchCall, adopt_lengths, for_reuse
 from nearfar.operators.search_plans import (
     check_distance,
@@ -30,22 +32,43 @@ def adopt_sides(queries: Any, corpus: Any, names: tuple[str, str]) -> tuple[Fram
     return framework, queries, corpus
 
 
-def _call(
-    metric: str | None, params: dict[str, Any], queries: Any, corpus: Any, query_lengths: Any, corpus_lengths: Any
-) -> SearchCall:
-    measure = named_measure(metric, params)
+def _adopted(given: Sides, is_unread: tuple[bool, bool] = (False, False)) -> tuple[Framework, Sides]:
+    """Adopting may copy, so a side that is to stay unread is checked by way of an empty slice."""
+    queries, corpus, query_lengths, corpus_lengths = given
     check_second_lengths(corpus, corpus_lengths)
+    queries, corpus = queries[..., :0] if is_unread[0] else queries, corpus[..., :0] if is_unread[1] else corpus
     if corpus is None:
         framework = framework_of(queries)
         queries = framework.adopt(queries, "queries")
     else:
         framework, queries, corpus = adopt_sides(queries, corpus, ("queries", "corpus"))
+    queries, corpus = given.queries if is_unread[0] else queries, given.corpus if is_unread[1] else corpus
     if query_lengths is not None or corpus_lengths is not None:
         check_sets(queries.shape, None if corpus is None else corpus.shape, ("queries", "corpus"))
         query_lengths = adopt_lengths(framework, query_lengths, "query_lengths", queries)
         corpus_lengths = adopt_lengths(framework, corpus_lengths, "corpus_lengths", corpus)
-    queries, corpus = prepared_sets(framework, measure, params, queries, corpus, ("queries", "corpus"))
-    return SearchCall(framework, measure, queries, corpus, query_lengths, corpus_lengths)
+    return framework, Sides(queries, corpus, query_lengths, corpus_lengths)
+
+
+def _whole_call(framework: Framework, measure: Measure, params: dict[str, Any], sides: Sides) -> SearchCall:
+    queries, corpus = prepared_sets(framework, measure, params, sides.queries, sides.corpus, ("queries", "corpus"))
+    return SearchCall(framework, measure, queries, corpus, sides.query_lengths, sides.corpus_lengths)
+
+
+def _call(
+    metric: str | None, params: dict[str, Any], given: Sides, progress: bool
+) -> SearchCall | BlockedSearch | DifferentiableBlocks:
+    measure = named_measure(metric, params)
+    is_unread = is_streamed(given.queries, measure), is_streamed(given.corpus, measure)
+    if progress or any(is_unread):
+        arrays = *given, *params.values()
+        if all(framework_of(one).is_concrete(one) for one in arrays):
+            framework, sides = _adopted(given, is_unread)
+            if any(getattr(one, "requires_grad", False) for one in arrays):
+                return DifferentiableBlocks(_whole_call(framework, measure, params, sides), progress)
+            return BlockedSearch(framework, measure, params, sides, progress)
+    framework, sides = _adopted(given)
+    return _whole_call(framework, measure, params, sides)
 
 
 def knn(
@@ -56,6 +79,7 @@ def knn(
     k: int,
     query_lengths: Any = None,
     corpus_lengths: Any = None,
+    progress: bool = False,
     **params: Any,
 ) -> Neighbours:
     """The `k` rows of `corpus` (..., m, d) that are nearest to each of `queries` (..., n, d), exactly.
@@ -64,9 +88,15 @@ def knn(
     For a similarity, nearest means largest. Without `corpus`, the queries are searched for each
     other, and none finds itself. Lengths give the rows of each batch item that are not padding.
     A missing neighbour is index -1 with the worst value. The values are differentiable.
+    Memory-mapped rows are read a block at a time. `progress` shows a tqdm bar, and changes no bit.
+    Dask arrays give lazy results.
     """
-    call = _call(metric, params, queries, corpus, query_lengths, corpus_lengths)
-    return call.knn(neighbour_count(k))
+    if holds_dask(queries, corpus):
+        lengths = {"query_lengths": query_lengths, "corpus_lengths": corpus_lengths}
+        lazy: Neighbours = graphs().knn(queries, corpus, metric, k, lengths, progress, params)
+        return lazy
+    sides = Sides(queries, corpus, query_lengths, corpus_lengths)
+    return _call(metric, params, sides, progress).knn(neighbour_count(k))
 
 
 def radius(
@@ -78,6 +108,7 @@ def radius(
     max_matches: int = MAX_MATCHES,
     query_lengths: Any = None,
     corpus_lengths: Any = None,
+    progress: bool = False,
     **params: Any,
 ) -> Matches:
     """Every row of `corpus` at a distance of at most `r` from each query, or a similarity of at least `r`.
@@ -86,8 +117,8 @@ def radius(
     each in the order of `knn`. More than `max_matches` in all raises `ValueError`. The other
     arguments are those of `knn`.
     """
-    call = _call(metric, params, queries, corpus, query_lengths, corpus_lengths)
-    return call.radius(radius_limits(r, max_matches))
+    sides = Sides(queries, corpus, query_lengths, corpus_lengths)
+    return _call(metric, params, sides, progress).radius(radius_limits(r, max_matches))
 
 
 def _mean_nearest(framework: Framework, measure: Measure, x: Array, y: Array, *lengths: Array | None) -> Array:

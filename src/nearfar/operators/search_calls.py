@@ -27,6 +27,19 @@ class Matches(NamedTuple):
     offsets: Array
 
 
+def owners_of(xp: Any, found: Matches) -> Array:
+    """The query of each match."""
+    entries = xp.arange(len(found.indices), device=found.indices.device)
+    return xp.searchsorted(found.offsets, entries, side="right") - 1
+
+
+def too_many_matches(count: int, limits: tuple[float, int]) -> ValueError:
+    return ValueError(
+        f"radius found at least {count:,} matches for r={limits[0]}, more than max_matches="
+        f"{limits[1]:,}: narrow r, search fewer queries at a time, or raise max_matches"
+    )
+
+
 def adopt_lengths(framework: Framework, lengths: Any, name: str, rows: Array) -> Array | None:
     """With the batch shape of `rows`, on its device."""
     if lengths is None:
@@ -88,32 +101,38 @@ class SearchCall:
         return framework.contiguous(framework.xp.broadcast_to(lengths.reshape((count,)), (corpora,)))
 
     def knn(self, k: int, kept: Preparations | None = None) -> Neighbours:
+        values, indices = self.framework.knn(self.plan.search, self.queries, self.corpus, self.lengths, k, kept)
+        return self.neighbours(values, indices, k)
+
+    def neighbours(self, values: Array, indices: Array, k: int) -> Neighbours:
+        """The engine's results in the caller's order."""
         framework, plan = self.framework, self.plan
-        values, indices = framework.knn(plan.search, self.queries, self.corpus, self.lengths, k, kept)
         if self.places is not None:
             values, indices = (framework.take(one.reshape((-1, k)), self.places) for one in (values, indices))
         return Neighbours(plan.restored(framework, values, k), plan.restored(framework, indices, k))
 
-    def radius(self, limits: tuple[float, int], kept: Preparations | None = None) -> Matches:
-        framework, plan = self.framework, self.plan
+    def radius(self, limits: tuple[float, int], kept: Preparations | None = None, counted: int = 0) -> Matches:
+        """`counted` matches, of other blocks of the same search, count towards the limit."""
+        left = limits[0], limits[1] - counted
         try:
-            found = framework.radius(plan.search, self.queries, self.corpus, self.lengths, limits, kept)
+            found = self.framework.radius(self.plan.search, self.queries, self.corpus, self.lengths, left, kept)
         except TooManyMatches as error:
-            raise ValueError(
-                f"radius found at least {error.count:,} matches for r={limits[0]}, more than max_matches="
-                f"{limits[1]:,}: narrow r, search fewer queries at a time, or raise max_matches"
-            ) from None
+            raise too_many_matches(error.count + counted, limits) from None
+        return self.matches(Matches(*found))
+
+    def matches(self, found: Matches) -> Matches:
+        """The engine's results in the caller's order."""
+        framework, plan = self.framework, self.plan
         if plan.is_direct and self.places is None:
-            return Matches(*found)
-        places = self._arange(len(found[2]) - 1) if self.places is None else self.places
-        return self._reordered(Matches(*found), plan.restored(framework, places, 1).reshape(-1))
+            return found
+        places = self._arange(len(found.offsets) - 1) if self.places is None else self.places
+        return self._reordered(found, plan.restored(framework, places, 1).reshape(-1))
 
     def _reordered(self, found: Matches, rows: Array) -> Matches:
         xp = self.framework.xp
         starts, ends = found.offsets[rows], found.offsets[rows + 1]
-        offsets = xp.concatenate([found.offsets[:1], (ends - starts).cumsum(0)])
+        moved = found._replace(offsets=xp.concatenate([found.offsets[:1], (ends - starts).cumsum(0)]))
         if self.plan.is_direct:  # only padding has moved, and it has no matches
-            return Matches(found.values, found.indices, offsets)
-        entries = self._arange(len(found.indices))
-        sources = entries + (starts - offsets[:-1])[xp.searchsorted(offsets, entries, side="right") - 1]
-        return Matches(found.values[sources], found.indices[sources], offsets)
+            return moved
+        sources = self._arange(len(found.indices)) + (starts - moved.offsets[:-1])[owners_of(xp, moved)]
+        return Matches(found.values[sources], found.indices[sources], moved.offsets)

@@ -22,10 +22,13 @@ from nearfar.frameworks.torch.kernels import check_devices
 from nearfar.frameworks.torch.kernels import type_name as type_name
 from nearfar.frameworks.torch.private import is_ordinary
 from nearfar.frameworks.torch.search import adopt_lengths as adopt_lengths
+from nearfar.frameworks.torch.search import is_concrete as is_concrete
 from nearfar.frameworks.torch.search import knn as knn
+from nearfar.frameworks.torch.search import may_be_mapped as may_be_mapped
 from nearfar.frameworks.torch.search import owned as owned
 from nearfar.frameworks.torch.search import prepare as prepare
 from nearfar.frameworks.torch.search import radius as radius
+from nearfar.frameworks.torch.search import with_derivatives as with_derivatives
 
 NAME = "PyTorch"
 xp = torch

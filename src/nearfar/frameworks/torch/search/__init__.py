@@ -41,6 +41,19 @@ def owned(corpus: Array) -> Array:
         return corpus.detach().clone(memory_format=torch.contiguous_format)
 
 
+def is_concrete(x: Array) -> bool:
+    return not is_dynamo_compiling() and is_ordinary(x, None) and not x.is_meta
+
+
+def may_be_mapped(x: Array) -> bool:
+    return is_concrete(x) and x.is_cpu and not x.untyped_storage().resizable()
+
+
+def with_derivatives(search: Search, queries: Array, corpus: Array, found: tuple[Array, ...]) -> Array:
+    attach = derivatives.of_neighbours if len(found) == 2 else derivatives.of_matches
+    return attach(search, chosen.name, queries, corpus, *found) if wants_gradient(queries, corpus) else found[0]
+
+
 @never_compiled
 def prepare(search: Search, corpus: Array, preparations: Preparations) -> None:
     if not is_dynamo_compiling() and is_ordinary(corpus, None):
