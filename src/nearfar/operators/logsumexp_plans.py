@@ -1,6 +1,7 @@
 """Turns the shapes and types of a log-sum-exp into a checked job."""
 
 import math
+import numbers
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -9,7 +10,7 @@ import numpy as np
 from nearfar.engines.job import Array, Job, Shape
 from nearfar.frameworks.dispatch import Framework, remembered
 from nearfar.frameworks.folding import Rearrangement
-from nearfar.metrics.catalogue import Measure
+from nearfar.metrics.catalogue import Measure, nearest_float
 from nearfar.operators.plans import aligned, broadcast, check_sets
 from nearfar.operators.result_types import resolve_types
 
@@ -18,9 +19,28 @@ Form: TypeAlias = tuple[Shape, Any]  # an array's shape and dtype
 _LARGEST = {name: float(np.finfo(name).max) for name in ("float32", "float64")}
 
 
+def as_number(value: Any, name: str) -> float | None:
+    """A scale or a bias that is known on the host, and so has no gradient. None for any other array."""
+    if isinstance(value, (float, int)):
+        return nearest_float(value)
+    if isinstance(value, np.generic) or (type(value) is np.ndarray and value.ndim == 0):
+        value = value.item()
+    if isinstance(value, numbers.Real):
+        return nearest_float(value)
+    if not (hasattr(value, "shape") or isinstance(value, (list, tuple))):
+        raise TypeError(f"{name} must be a real number or an array, got {value!r}")
+    return None
+
+
+def check_framework(expected: Framework, given: Framework, name: str) -> None:
+    if given is not expected:
+        raise TypeError(f"{name} must be a number or, like x, an array of {expected.NAME}; got one of {given.NAME}")
+
+
 def check_number(number: float, name: str, working_type: str) -> None:
     if not (abs(number) <= _LARGEST[working_type] or (name == "bias" and number == -math.inf)):
-        raise ValueError(f"{name} must be a finite number that fits {working_type}, got {number}")
+        expected = "-inf or a finite number" if name == "bias" else "a finite number"
+        raise ValueError(f"{name} must be {expected} that fits {working_type}, got {number}")
 
 
 def _spread(framework: Framework, array: Array, shape: Shape) -> Array:
@@ -65,6 +85,10 @@ def plan_logsumexp(
         # As in PyTorch's own arithmetic, a 0-d array does not widen the result.
         if form and resolve_types(framework, x[1], form[1], None, widest, ("x", name)).working == "float64" and form[0]:
             working_type = "float64"
+    if bias and framework.type_name(bias[1]) == "bool":
+        raise TypeError(
+            "bias must hold numbers, got dtype bool: to mask rows of y, pass 0 to keep and -inf to leave out"
+        )
     x_shape, y_shape, bias_shape = tuple(x[0]), tuple(y[0]), tuple(bias[0]) if bias else ()
     check_sets(x_shape, y_shape)
     if scale and len(scale[0]):

@@ -49,13 +49,14 @@ class Operand(NamedTuple):
 class Description(NamedTuple):
     outputs: tuple[Spec | None, ...]
     flops: int
+    keyword_bytes: int = 0  # of arrays that are given by keyword, and so are not among the inputs
 
 
 def description_of(plan: Plan, x: Operand) -> Description:
     return Description((x.result(plan.shape, plan.result_type),), forward_flops(plan.job))
 
 
-def _operand(value: Any, name: str) -> Operand:
+def operand_of(value: Any, name: str) -> Operand:
     holder = framework_of(value)
     if not describes_itself(value):
         value = holder.adopt(value, name)
@@ -67,7 +68,7 @@ def _operand(value: Any, name: str) -> Operand:
     return Operand(shape, np.dtype(dtype), holder, widest)
 
 
-def _bytes(array: Operand | Spec | None) -> int:
+def byte_count(array: Operand | Spec | None) -> int:
     """A length of None depends on the data, and may be 0."""
     return 0 if array is None or None in array.shape else math.prod(array.shape) * int(array.dtype.itemsize)
 
@@ -100,12 +101,12 @@ class Schema:
         given = {name: value for name, value in given.items() if value is not None or name not in optional}
         # An array that is passed twice stays one operand, as `cdist(x, x)` is one set. A `Spec` is no array.
         keys = {name: name if isinstance(value, Spec) else id(value) for name, value in given.items()}
-        operands = {keys[name]: _operand(value, name) for name, value in given.items()}
+        operands = {keys[name]: operand_of(value, name) for name, value in given.items()}
         frameworks = sorted({operand.framework.NAME for operand in operands.values()})
         if len(frameworks) > 1:
             raise TypeError(f"{' and '.join(given)} must be arrays of one framework, got {' and '.join(frameworks)}")
         description = self._describe(**call.arguments | {name: operands[keys[name]] for name in given})
-        return description, sum(map(_bytes, operands.values()))
+        return description, sum(map(byte_count, operands.values())) + description.keyword_bytes
 
     def infer(self, *arguments: Any, **keywords: Any) -> tuple[Spec | None, ...]:
         """The shape and type of each output, or the error that the call would raise."""
@@ -113,7 +114,7 @@ class Schema:
 
     def cost(self, *arguments: Any, **keywords: Any) -> Cost:
         description, bytes_read = self._describe_call(arguments, keywords)
-        return Cost(description.flops, bytes_read, sum(map(_bytes, description.outputs)))
+        return Cost(description.flops, bytes_read, sum(map(byte_count, description.outputs)))
 
 
 _SCHEMAS: dict[Callable[..., Any], Schema] = {}

@@ -26,7 +26,7 @@ def describe_norm(x: Operand, p: float, axis: Any, keepdims: bool, dtype: Any) -
     part_type = _PART_TYPES.get(x.framework.type_name(x.dtype))
     real = x.result((), part_type).dtype if part_type else x.dtype
     plan = plan_paired(x.framework, norm_measure(p), x.shape, None, real, None, axis, keepdims, dtype, x.widest)
-    outputs, flops = description_of(plan, x)
+    outputs, flops, _ = description_of(plan, x)
     # The 2-norm takes both parts as coordinates. Any other first takes each element's modulus.
     modulus_flops = (2 if p == 2 else 5) * math.prod(x.shape) if part_type else 0
     return Description(outputs, flops + modulus_flops)

@@ -12,6 +12,7 @@
 
 from nearfar.testing.backends import Backend, available_backends, to_float64, type_of
 from nearfar.testing.cases import Case, about, cases
+from nearfar.testing.logsumexp import LOGSUMEXP
 from nearfar.testing.metrics import FITTED_METRICS, METRICS
 from nearfar.testing.native import NATIVE
 from nearfar.testing.records import Operator, Refusal, Sample
@@ -19,7 +20,7 @@ from nearfar.testing.row_drop_ins import ROW_DROP_INS
 from nearfar.testing.search import SEARCHES
 from nearfar.testing.torch_drop_ins import TORCH_DROP_INS
 
-OPERATORS = {operator.name: operator for operator in (*NATIVE, *SEARCHES, *TORCH_DROP_INS, *ROW_DROP_INS)}
+OPERATORS = {operator.name: operator for operator in (*NATIVE, LOGSUMEXP, *SEARCHES, *TORCH_DROP_INS, *ROW_DROP_INS)}
 
 __all__ = [
     "FITTED_METRICS",

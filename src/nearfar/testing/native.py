@@ -141,7 +141,7 @@ def _type_refusals(*shapes: Shape) -> tuple[Refusal, ...]:
     )
 
 
-def _metric_refusals(*shapes: Shape) -> tuple[Refusal, ...]:
+def metric_refusals(*shapes: Shape) -> tuple[Refusal, ...]:
     return (
         *_type_refusals(*shapes),
         Refusal(sample(*shapes, metric="euclid"), ValueError, "metric must be one of.*euclidean.*got 'euclid'"),
@@ -176,7 +176,7 @@ _METRIC_VARIANTS = {name: row.keywords for name, row in METRICS.items()}
 
 NATIVE = (
     Operator(
-        "paired", _paired, _PAIRED_LAYOUTS, (*_PAIRED_REFUSALS, *_metric_refusals((3, 4), (3, 4))), _METRIC_VARIANTS
+        "paired", _paired, _PAIRED_LAYOUTS, (*_PAIRED_REFUSALS, *metric_refusals((3, 4), (3, 4))), _METRIC_VARIANTS
     ),
     Operator(
         "cosine_similarity", _cosine_similarity, _PAIRED_LAYOUTS, (*_PAIRED_REFUSALS, *_type_refusals((3, 4), (3, 4)))
@@ -199,7 +199,7 @@ NATIVE = (
         cdist_reference,
         TWO_SET_LAYOUTS + ONE_SET_LAYOUTS,
         (
-            *_metric_refusals((3, 4), (2, 4)),
+            *metric_refusals((3, 4), (2, 4)),
             Refusal(sample((4,), (2, 4)), ValueError, r"x must have shape \(..., rows, features\), got \(4,\)"),
             Refusal(sample((2, 4), ()), ValueError, r"y must have shape \(..., rows, features\), got \(\)"),
             Refusal(sample((3, 4), (2, 5)), ValueError, r"number of features.*\(3, 4\) and \(2, 5\)"),
@@ -212,7 +212,7 @@ NATIVE = (
         pdist_reference,
         ONE_SET_LAYOUTS,
         (
-            *_metric_refusals((3, 4)),
+            *metric_refusals((3, 4)),
             Refusal(sample((4,)), ValueError, r"x must have shape \(..., rows, features\), got \(4,\)"),
         ),
         _METRIC_VARIANTS,
