@@ -55,7 +55,9 @@ def _estimated(parameter: Parameter, ops: RowOps, sets: tuple[Array, ...]) -> Ar
 def _checked(parameter: Parameter, value: Any, name: str, framework: Framework, ops: RowOps, d: int) -> Array:
     owner = framework_of(value)
     if owner is not framework and owner is not numpy:
-        raise TypeError(f"{name} must be a list or an array of NumPy or {framework.NAME}, got one of {owner.NAME}")
+        raise TypeError(f"{name} must be a list, a NumPy array or of the rows' framework, got an array of {owner.NAME}")
+    if owner is not framework and is_compiling():  # the compiler cannot read a NumPy array's type
+        owner, value = framework, ops.adopted(value)
     value = owner.adopt(value, name)
     input_type(owner, value.dtype, name)
     if tuple(value.shape) != (d,) * parameter.rank:
