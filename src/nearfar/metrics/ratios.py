@@ -22,21 +22,33 @@ def ratio_weights(grad: Value, totals: Values, scales: Values, params: Params) -
     return by_first, -(by_first * ratio(totals, scales, params))
 
 
-def canberra_parts(x: Value, y: Value) -> Values:
-    """A factor that keeps |x| + |y| in range, both coordinates times it, and that sum, or 1 for two zeros."""
-    factor = ops.where((ops.abs(x) > 4.0) | (ops.abs(y) > 4.0), ops.constant(x, 0.25, 0.25), 1.0)
+def larger_size(x: Value, y: Value, params: Params) -> Values:
+    return (ops.maximum(ops.abs(x), ops.abs(y)),)
+
+
+def canberra_parts(x: Value, y: Value, shrunk: Value) -> Values:
+    """A factor, which is `shrunk` for large coordinates; both times it; and |x| + |y| times it, or 1 for two zeros."""
+    factor = ops.where((ops.abs(x) > 4.0) | (ops.abs(y) > 4.0), ops.constant(x, 1.0, 1.0) * shrunk, 1.0)
     size = ops.abs(x * factor) + ops.abs(y * factor)
     return factor, x * factor, y * factor, ops.where(size == 0.0, 1.0, size)
 
 
+def canberra_scales(sizes: Values, params: Params) -> Values:
+    return (ops.where(sizes[0] > 4.0, ops.constant(sizes[0], 4.0, 4.0), 1.0),)
+
+
+def canberra_suspect(totals: Values, params: Params) -> Value:
+    return totals[0] != totals[0]
+
+
 def canberra_terms(x: Value, y: Value, scales: Values, params: Params) -> Values:
-    parts = canberra_parts(x, y)
-    return (ops.divide(ops.abs(parts[1] - parts[2]), parts[3]),)
+    parts = canberra_parts(x, y, 1.0 / scales[0])
+    return (ops.divide(ops.abs(parts[1] - parts[2]), parts[3]) + parts[3] * 0.0,)  # NaN if the divisor overflowed
 
 
 def canberra_slopes(x: Value, y: Value, weights: Values, scales: Values, params: Params) -> tuple[Value, Value]:
     # The quotient rule's two parts nearly cancel where one coordinate dwarfs the other, so they are merged.
-    factor, x_part, y_part, size = canberra_parts(x, y)
+    factor, x_part, y_part, size = canberra_parts(x, y, 0.25)
     direction = ops.sign(x_part - y_part) * factor
     x_slope = ops.divide(ops.divide(ops.abs(y_part) + y_part * ops.sign(x), size) * direction, size)
     y_slope = ops.divide(ops.divide(ops.abs(x_part) + x_part * ops.sign(y), size) * direction, size)
@@ -44,17 +56,22 @@ def canberra_slopes(x: Value, y: Value, weights: Values, scales: Values, params:
 
 
 CANBERRA = Metric(
-    "canberra", 1, canberra_terms, only_total, only_grad, canberra_slopes, derivative_reads_state=False, degree=0
+    "canberra",
+    1,
+    canberra_terms,
+    only_total,
+    only_grad,
+    canberra_slopes,
+    Scaling(1, Fold.LARGEST, larger_size, canberra_scales, canberra_suspect),
+    derivative_reads_state=False,
+    degree=0,
 )
-
-
-def larger_size(x: Value, y: Value, params: Params) -> Values:
-    return (ops.maximum(ops.abs(x), ops.abs(y)),)
 
 
 def braycurtis_scales(sizes: Values, params: Params) -> Values:
     """Powers of two, as the coordinates are scaled before they are subtracted."""
-    return (ops.where(sizes[0] > 1.0, ops.constant(sizes[0], 2.0**40, 2.0**40), 2.0**-40),)
+    large = ops.constant(sizes[0], 2.0**40, 2.0**40)
+    return (ops.where(sizes[0] > large, large, ops.where(sizes[0] < 1.0, 1.0 / large, 1.0)),)
 
 
 def braycurtis_suspect(totals: Values, params: Params) -> Value:

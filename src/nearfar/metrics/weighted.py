@@ -67,7 +67,7 @@ def _with_weighted_terms(metric: Metric, weight_slope: WeightSlope) -> Metric:
         plain_sizes = scaling.sizes
 
         def sizes(x: Value, y: Value, params: Params) -> Values:
-            return (ops.where(x[1] == 0.0, 0.0, plain_sizes(x[0], y[0], params)[0]),)
+            return plain_sizes(x[0], y[0], params)
 
         scaling = replace(scaling, sizes=sizes)
     return replace(
