@@ -41,6 +41,7 @@ CALLS = {
     "knn": (lambda x, y: nf.knn(x, y, p=1.7, k=3)[0], [(50, 9), (60, 9)], [(1000, 999), (10**7, 999)]),
     "knn by bytes": (lambda x, y: nf.knn(x, y, k=3)[0], [(300, 64), (9000, 64)], [(10**6, 64), (10**5, 64)]),
     "knn in a tree": (lambda x, y: nf.knn(0 * x, SPHERE[: len(y)], k=3)[0], [(999, 3)] * 2, [(10**6, 3)] * 2),
+    "logsumexp": (lambda x, y: nf.logsumexp(x, y, None, scale=1, p=1.7), [(50, 9)] * 2, [(99, 10**7), (99, 10**7)]),
     "radius": (lambda x, y: nf.radius(x, y, p=1.7, r=1)[0], [(50, 9), (60, 9)], [(1000, 999), (10**7, 999)]),
 }
 INPUTS = {name: [[rows(*shape) for shape in shapes] for shapes in sizes] for name, (_, *sizes) in CALLS.items()}

@@ -21,6 +21,7 @@ HUGE = {
     "pdist": (nf.pdist, "2,199,022,206,976 values", "knn"),
     "broadcast": (lambda x: nf.cosine_similarity(x[:, None], x[None]), "4,398,046,511,104 values", "knn"),
     "knn": (lambda x: nf.knn(x, k=10**6), "1,000,000 neighbours for each of 2,097,152 queries", "fewer neighbours"),
+    "logsumexp": (lambda x: nf.logsumexp(x[:, None, None], x[:, None], "dot", scale=1), "511,104 values", "block"),
     "index": (lambda x: nf.Index(x[:9]).knn(x, k=10**6), "1,000,000 neighbours", "radius"),
 }
 
@@ -144,3 +145,24 @@ def test_a_limit_on_the_address_space(python):
     printed = python(script)
     assert "256.0 MiB of memory, which is more than this process may allocate: nearfar.knn" in printed
     assert printed.endswith("(4096, 4096)")
+
+
+def test_a_kernel_that_gets_no_heap_raises(python):
+    script = """
+        import ctypes, resource
+        import numpy as np
+        import nearfar as nf
+
+        x = np.ones((9, 9), np.float32)
+        nf.paired(x, x)
+        limits, allocate = resource.getrlimit(resource.RLIMIT_AS), ctypes.CDLL(None).malloc
+        resource.setrlimit(resource.RLIMIT_AS, (0, limits[1]))
+        while allocate(40_000):  # less than the kernel wants, and more than anything else does
+            pass
+        try:
+            nf.paired(x, x)
+        except MemoryError as error:
+            resource.setrlimit(resource.RLIMIT_AS, limits)
+            print(repr(error), nf.paired(x, x).any())
+    """
+    assert python(script) == "MemoryError() False"

@@ -19,6 +19,7 @@ _ADVICE = {
         "otherwise pass a block of rows at a time"
     ),
     "paired": "pass a block of the vectors at a time",
+    "logsumexp": "pass a block of the rows of x, or of the batch, at a time",
     "knn": "ask for fewer neighbours, pass a block of the queries at a time, or use nearfar.radius",
     "radius": "narrow r, pass a block of the queries at a time, or use nearfar.knn",
 }
@@ -57,7 +58,7 @@ def is_large(job: Job) -> bool:
 
 def check_result(job: Job, keep: bool, copies: int = 1) -> None:
     """`copies` of the result exist at once in the engine."""
-    kept = math.prod(job.residual_shape) if keep and job.residual_shape and job.pattern == "paired" else 0
+    kept = math.prod(job.residual_shape) if keep and job.residual_shape and job.pattern != "all_pairs" else 0
     count, item = math.prod(job.out_shape), _item_bytes(job.working_type)
     byte_count = max(copies * (count + kept) * item, (count + kept) * item + count * job.copied_item_bytes)
     _check(byte_count, f"a result of {count:,} values", job.pattern)

@@ -21,10 +21,10 @@ from numba.core import cgutils
 from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
 from nearfar.engines.cpu import host, kernel_cache, numba_private, threads
-from nearfar.engines.cpu.flow import Variable, either, loop, repeat_while, when
+from nearfar.engines.cpu.flow import Variable, either, loop, repeat_while
 from nearfar.engines.cpu.memory import BYTE_POINTER, Pointer, on_stack, pointer_at
 from nearfar.engines.cpu.registers import INDEX, Operand, Register, builder, emitting, subroutine, where, word
-from nearfar.engines.cpu.team import checkpoint, give_up, is_caller, is_stopped, take_part
+from nearfar.engines.cpu.team import checkpoint, leave_if_stopped, raising, take_part
 from nearfar.engines.cpu.team import wait_for as wait_for
 from nearfar.metrics.definition import Params
 
@@ -81,10 +81,11 @@ class Call:
         """
         for place in loop(0, threads.COUNTERS + counters):
             team[place] = 0
+        team[threads.OUTER] = self._team.as_integer()
         padded = [team, *arguments, *[None] * (1 + ARRAY_COUNT - len(arguments))]
         pointers = [one.address if one else BYTE_POINTER(None) for one in padded]
-        with when(Register(numba_private.call_native(builder(), address.value, pointers)) != 0, likely=False):
-            give_up(self._team)
+        numba_private.call_native(builder(), address.value, pointers)
+        leave_if_stopped(self._team)
 
 
 def scratch_array(team_size: int, byte_count: int) -> Any:
@@ -114,10 +115,10 @@ def _unbox_address(_: Any, array: Any, context: Any) -> Any:
     return NativeValue(emit.load(address))
 
 
-def _start(write: Callable[[Call], None], *arguments: Any) -> Register:
-    """Run the kernel that `write` emits, through the team's OpenMP launcher if it has one. Returns whether to raise."""
+def _start(write: Callable[[Call], None], *arguments: Any) -> Pointer:
+    """Run the kernel that `write` emits, through the team's OpenMP launcher if it has one. Returns the team."""
     frame, alone = on_stack("int64", len(arguments)), on_stack("int64", threads.COUNTERS)
-    for counter in (threads.LAUNCHER, threads.SIZE, threads.CALLER, *threads.BUSY_COUNTERS):
+    for counter in threads.FIELDS:
         alone[counter] = 0
     given, *others = (Pointer(argument).as_integer() for argument in arguments)
     team = pointer_at(where(given == 0, alone.as_integer(), given))
@@ -131,8 +132,7 @@ def _start(write: Callable[[Call], None], *arguments: Any) -> Register:
             passed = [member, frame.address, word(team[threads.SIZE]).value, ir.IntType(32)(0)]
             signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in passed])
             builder().call(builder().inttoptr(team[threads.LAUNCHER].value, signature.as_pointer()), passed)
-    raises: Register = is_stopped(team) & is_caller(team)
-    return raises
+    return team
 
 
 _body: Any = None  # each kernel's copy of `_entry` has its own
@@ -145,7 +145,7 @@ def _entry(team: Any, plan: Any, a: Any, b: Any, c: Any, d: Any, e: Any, f: Any,
 def _compile(write: Callable[[Call], None], symbol: str) -> numba_private.Compiled:
     def typed(_: Any, arguments: Any) -> Any:
         def emit(context: Any, emitter: Any, signature: Any, values: Any) -> Any:
-            with emitting(emitter), when(_start(write, *cgutils.unpack_tuple(emitter, values[0])), likely=False):
+            with emitting(emitter), raising(_start(write, *cgutils.unpack_tuple(emitter, values[0]))):
                 numba_private.return_pending_error(context, emitter)
             return context.get_dummy_value()
 

@@ -1,5 +1,6 @@
 """Log-sum-exp: brings the arrays into the kernels' form, and runs the plans."""
 
+import itertools
 import math
 from collections.abc import Callable
 from functools import cache, lru_cache
@@ -7,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nearfar.engines import refusals
 from nearfar.engines.cpu import logsumexp_plans as plans
 from nearfar.engines.cpu import threads
 from nearfar.engines.cpu.all_pairs import finished, matrices, outer_strides
@@ -52,7 +54,7 @@ class Launch:
         self.sizes = Sizes(math.prod(batch), n, self.y_shape[-2], d, FULL, *strides)
         self.types = job.x_type, job.y_type or ""
         self.variant = job.metric, job.working_type, *self.types
-        self.is_empty = 0 in self.sizes[:3]
+        self.is_empty, self.is_large = 0 in self.sizes[:3], refusals.is_large(job)
         self.forward_cycles = plans.forward_cycles(job, self.sizes)
         self.backward_cycles = plans.backward_cycles(job, self.sizes)
         self._forward, self._backward = cache(self._plan_forward), cache(self._plan_backward)
@@ -75,6 +77,8 @@ class Launch:
         return _Backward(kernel, plan, (copy_count(x_turns), copy_count(y_turns)), types)
 
     def forward(self, x: Array, y: Array, scale: Array, bias: Array | None, keep: bool) -> tuple[Array, Array | None]:
+        if self.is_large:
+            refusals.check_result(self.job, keep)
         out = np.empty(self.job.out_shape, self.dtype)
         residual = np.empty((2, *out.shape), self.dtype) if keep else None
         if self.is_empty:
@@ -90,6 +94,8 @@ class Launch:
     def backward(
         self, x: Array, y: Array, scale: Array, bias: Array | None, residual: Array, grad: Array, needs: Needs
     ) -> Gradients:
+        if self.is_large:
+            refusals.check_gradients(self.job, *itertools.compress((self.job.x_shape, self.y_shape), needs))
         if self.is_empty or not any(needs):
             return self._no_gradients(needs)
         kernel, plan, copies, types = self._backward(threads.team_size(self.backward_cycles), needs)

@@ -43,11 +43,11 @@ def native_address(compiled: Compiled) -> int:
     return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
 
 
-def call_native(emitter: Any, address: Any, pointers: list[Any]) -> Any:
-    """Call such a function, which returns None. The result is 0 unless it has left a Python exception set."""
+def call_native(emitter: Any, address: Any, pointers: list[Any]) -> None:
+    """Call such a function, which returns None and raises nothing."""
     outcomes = [cgutils.alloca_once(emitter, cgutils.voidptr_t) for _ in ("result", "exception")]
     signature = ir.FunctionType(ir.IntType(32), [one.type for one in (*outcomes, *pointers)])
-    return emitter.call(emitter.inttoptr(address, signature.as_pointer()), [*outcomes, *pointers])
+    emitter.call(emitter.inttoptr(address, signature.as_pointer()), [*outcomes, *pointers])
 
 
 def to_bytes(compiled: Compiled) -> bytes:

@@ -19,7 +19,7 @@ from llvmlite import binding, ir
 from nearfar.engines.cpu import host, threads
 from nearfar.engines.cpu.flow import Variable, either, repeat_while, when
 from nearfar.engines.cpu.memory import BYTE_POINTER, Pointer, large_buffers_in, on_stack, pointer_at
-from nearfar.engines.cpu.registers import INDEX, Operand, Register, builder, call, subroutine
+from nearfar.engines.cpu.registers import INDEX, Operand, Register, builder, call, subroutine, where
 
 # About 100 us. A longer wait may be for a thread that has lost its core; yielding sooner could lose ours.
 _CHECKS_BEFORE_YIELDING = 200_000
@@ -29,11 +29,11 @@ _WORK_BETWEEN_LOOKS = 1 << 22
 _LEAST_WORK, _YIELDING_WORK = 64, 1 << 12
 # Handlers run once in 2^27 ns, or 0.13 s, since taking the GIL from a busy thread takes 5 ms.
 _TICK_BITS = 27
-# Added to the next task's number, this stops the team.
+# Set in the next task's number, this bit stops the team.
 _STOPPED = 1 << 62
 
-# A thread's *watch*: its team, whether it made the call, the work until it next looks up, and when it last did.
-_TEAM, _IS_CALLER, _WORK_LEFT, _TICK, _WATCH_LENGTH = range(5)
+# A thread's *watch*: its outermost team, the work until it next looks up, and when it last did.
+_TEAM, _WORK_LEFT, _TICK, _WATCH_LENGTH = range(4)
 _WORK_FUNCTION = "work"
 _INT = ir.IntType(32)
 
@@ -47,18 +47,24 @@ def _this_thread() -> Register:
     return Register(call("PyThread_get_thread_ident", INDEX))
 
 
-def is_caller(team: Pointer) -> Register:
+def _is_caller(team: Pointer) -> Register:
     caller: Register = (team[threads.SIZE] <= 1) | (team[threads.CALLER] == _this_thread())
     return caller
 
 
-def is_stopped(team: Pointer) -> Register:
+def _is_stopped(team: Pointer) -> Register:
     stopped: Register = (team + threads.NEXT_TASK).acquire() >= _STOPPED
     return stopped
 
 
 def _stop(team: Pointer) -> None:
-    (team + threads.NEXT_TASK).fetch_add(_STOPPED)
+    counter = builder().bitcast((team + threads.NEXT_TASK).address, INDEX.as_pointer())
+    builder().atomic_rmw("or", counter, INDEX(_STOPPED), "acq_rel")
+
+
+def leave_if_stopped(team: Pointer) -> None:
+    with when(_is_stopped(team), likely=False):
+        builder().ret_void()
 
 
 @contextmanager
@@ -78,7 +84,7 @@ def _tick() -> Register:
 def _look_up(address: Any) -> None:
     watch, main_thread = Pointer(address), ir.GlobalVariable(builder().module, ir.IntType(8), "nearfar_main_thread")
     team, watch[_WORK_LEFT] = pointer_at(watch[_TEAM]), _WORK_BETWEEN_LOOKS
-    with when((watch[_IS_CALLER] != 0) & (Pointer(main_thread)[0] == _this_thread()) & ~is_stopped(team)):
+    with when((Pointer(main_thread)[0] == _this_thread()) & ~_is_stopped(team)):
         last, watch[_TICK] = watch[_TICK], _tick()
         with when((last != 0) & (last != watch[_TICK])), _holding_the_gil():
             has_raised = Register(call("PyErr_CheckSignals", _INT)) != 0
@@ -93,8 +99,7 @@ def _count(watch: Pointer, work: Operand, leaves: bool) -> None:
         look_up.attributes.add("cold")
         builder().call(look_up, [watch.address])
         if leaves:
-            with when(is_stopped(pointer_at(watch[_TEAM]))):
-                builder().ret_void()
+            leave_if_stopped(pointer_at(watch[_TEAM]))
 
 
 def checkpoint(work: Operand = 0) -> None:
@@ -105,12 +110,6 @@ def checkpoint(work: Operand = 0) -> None:
     """
     if builder().function.name == _WORK_FUNCTION:
         _count(Pointer(builder().function.args[-1]), work, leaves=True)
-
-
-def give_up(team: Pointer) -> None:
-    """Stop the team, and abandon the kernel here. A Python exception has been set."""
-    _stop(team)
-    builder().ret_void()
 
 
 def _wait(counter: Pointer, count: Operand, pause: Callable[[int], None]) -> None:
@@ -136,8 +135,8 @@ def take_part(frame: Pointer, write: Callable[[Pointer], None]) -> None:
         heap_sizes.extend(sizes)
 
     team, heap_sizes = pointer_at(frame[0]), [host.CACHE_LINE]
-    watch, is_helper = on_stack("int64", _WATCH_LENGTH), ~is_caller(team)
-    watch[_TEAM], watch[_IS_CALLER] = team.as_integer(), (~is_helper).cast("zext", INDEX)
+    watch, is_helper = on_stack("int64", _WATCH_LENGTH), ~_is_caller(team)
+    watch[_TEAM] = where(team[threads.OUTER] == 0, team.as_integer(), team[threads.OUTER])
     watch[_WORK_LEFT], watch[_TICK] = _WORK_BETWEEN_LOOKS, 0
     work = subroutine(_WORK_FUNCTION, write_work, frame.address, frame.address, watch.address)
     with when(is_helper):
@@ -147,11 +146,19 @@ def take_part(frame: Pointer, write: Callable[[Pointer], None]) -> None:
         with allocated:
             builder().call(work, [heap.aligned().address, frame.address, watch.address])
             call("free", ir.VoidType(), heap.address)
-        with refused, when(~is_helper), _holding_the_gil():
-            call("PyErr_NoMemory", BYTE_POINTER)
-            _stop(team)
+        with refused, when(~is_helper):  # a team can do without a helper
+            _stop(pointer_at(watch[_TEAM]))
     with either(is_helper) as (helper, caller):
         with helper:
             (team + threads.HELPING).fetch_add(-1)
         with caller:  # every task has been claimed, so a helper that comes later will touch nothing
             _wait(team + threads.HELPING, 0, lambda work: _count(watch, work, leaves=False))
+
+
+@contextmanager
+def raising(team: Pointer) -> Iterator[None]:
+    """A block that the caller of a stopped team enters with an exception set: a handler's, or else for lack of heap."""
+    with when(_is_stopped(team) & _is_caller(team), likely=False):
+        with _holding_the_gil(), when(Pointer(call("PyErr_Occurred", BYTE_POINTER)).as_integer() == 0):
+            call("PyErr_NoMemory", BYTE_POINTER)
+        yield

@@ -27,9 +27,11 @@ from numba import config
 from nearfar.engines.choice import chosen
 
 # A team is an int64 array. Busy counters have a cache line each, and a kernel's own come last.
-# HELPING counts the threads other than the CALLER that are in the kernel.
-LAUNCHER, SIZE, CALLER, NEXT_MEMBER, NEXT_TASK, HELPING, COUNTERS = 0, 1, 2, 3, 8, 16, 24
-BUSY_COUNTERS = NEXT_MEMBER, NEXT_TASK, HELPING
+# HELPING counts the threads other than the CALLER that are in the kernel. A kernel that runs inside another
+# has the address of that one's team as OUTER.
+FIELDS = 0, 1, 2, 3, 4, 8, 16
+LAUNCHER, SIZE, CALLER, OUTER, NEXT_MEMBER, NEXT_TASK, HELPING = FIELDS
+COUNTERS = 24
 
 # The least work, in cycles, that repays one more thread: a spinning one, or one that must be woken.
 _CYCLES_PER_OPENMP_THREAD = 15_000

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from nearfar.engines import refusals
 from nearfar.engines.job import Array, Gradients, Job, Needs
 from nearfar.engines.portable import triangles
 from nearfar.engines.portable.all_pairs import as_columns, restored
@@ -75,6 +76,8 @@ class _Softmax(Pairs):
 def forward(
     job: Job, x: Array, y: Array, scale: Array, bias: Array | None, keep: bool, tiled: bool = True
 ) -> tuple[Array, Array | None]:
+    if tiled and refusals.is_on_host(x):
+        refusals.check_result(job, keep, copies=6)  # with each row's peak and total, in tiles and joined
     softmax = _Softmax(job, (x, y, scale, bias), None, tiled)
     out, *state = softmax.by_rows(softmax.results, [softmax.row_shape] * 3)
     kept_shape = job.residual_shape if keep else None
