@@ -78,11 +78,6 @@ def _levels(value: Any) -> Iterator[tuple[set[type], Sequence[Any]]]:
 
 def _converted(value: Any, name: str) -> Array:
     check_dense(value, name)
-    if getattr(sys.modules.get("dask"), "is_dask_collection", lambda _: False)(value):
-        raise TypeError(
-            f"{name} must be in memory, got a lazy Dask {type(value).__name__}: call its compute() first. "
-            "Only paired, cosine_similarity, vector_norm, cdist and knn take Dask arrays, for their rows"
-        )
     if frames.is_labelled(value):
         return frames.as_array(value, name, adopt)
     if isinstance(value, _NESTS) and value and frames.is_labelled(value[0]):

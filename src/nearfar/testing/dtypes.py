@@ -34,8 +34,8 @@ def rounded(values: Any, dtype: str) -> Floats:
     values = np.asarray(values, np.float64)
     if dtype != "bfloat16":
         return np.asarray(values.astype(dtype), np.float64)
-    fraction, exponent = np.frexp(values)
-    return np.asarray(np.ldexp(np.round(fraction * 256) / 256, exponent))
+    step = np.ldexp(LIMITS[dtype].rounding, np.frexp(np.maximum(np.abs(values), LIMITS[dtype].least))[1])
+    return np.asarray(np.round(values / step) * step)
 
 
 def as_values_of(values: Floats, dtype: str) -> Floats:

@@ -42,7 +42,7 @@ def _scatter(terms: Floats, positions: Positions, count: int) -> Floats:
 def evaluate(
     formula: Formula, pairing: Pairing, arrays: Sequence[Floats], upstream: Floats | None, filler: float = 0.0
 ) -> Expected:
-    pool = np.concatenate([[filler], *(array.ravel() for array in arrays)])
+    pool = np.concatenate([np.full(1, filler, np.result_type(*arrays, 0.0)), *(array.ravel() for array in arrays)])
     ends = np.cumsum([1, *(array.size for array in arrays)])
     places = [np.arange(end - a.size, end).reshape(a.shape) for a, end in zip(arrays, ends[1:], strict=True)]
     sides = pairing(*places)
@@ -50,7 +50,7 @@ def evaluate(
     upstream = upstream_for(pairs.value.shape) if upstream is None else upstream
     weight = upstream[..., None]
 
-    exact, error_scale, row = np.zeros_like(pool), np.zeros_like(pool), np.arange(len(pool))
+    (exact, error_scale), row = np.zeros((2, len(pool)), np.result_type(pool, np.float64)), np.arange(len(pool))
     for side, slope, size in zip(sides, pairs.slopes, pairs.slope_scales, strict=True):
         exact += _scatter(np.where(weight == 0, 0.0, weight * slope), side, len(pool))
         error_scale += _scatter(np.where(weight == 0, 0.0, np.abs(weight) * size[..., None]), side, len(pool))

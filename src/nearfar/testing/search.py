@@ -66,11 +66,12 @@ def _chamfer(
     p: Any = None,
     x_lengths: Any = None,
     y_lengths: Any = None,
+    **params: Any,
 ) -> Expected:
     x, y = arrays
     upstream = upstream_for(np.broadcast_shapes(x.shape[:-2], y.shape[:-2])) if upstream is None else upstream
-    there = _one_way(Truth(x, y, metric, p, x_lengths, y_lengths), upstream)
-    back = _one_way(Truth(y, x, metric, p, y_lengths, x_lengths), upstream)
+    there = _one_way(Truth(x, y, metric, p, x_lengths, y_lengths, **params), upstream)
+    back = _one_way(Truth(y, x, metric, p, y_lengths, x_lengths, **params), upstream)
 
     def added(first: Any, second: Any) -> Any:
         exact, error_scale = np.asarray(first.exact + second.exact), np.asarray(first.error_scale + second.error_scale)
