@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeAlias
 
-from nearfar.metrics.binding import ops
 from nearfar.metrics.definition import Metric, Params, Value, Values
 from nearfar.metrics.preparation import Parameter, Preparation, Preparer, RowOps
 from nearfar.metrics.ratios import ratio_weights

@@ -54,7 +54,7 @@ def file_name(kernel: str, source_folder: Path) -> str | None:
     if _digest(source_folder) is None:
         return None
     versions = sys.implementation.cache_tag, getattr(sys, "abiflags", ""), numba.__version__, llvmlite.__version__
-    target = get_process_triple(), host.NAME or get_host_cpu_name(), host.FEATURES
+    target = get_process_triple(), host.NAME or get_host_cpu_name(), host.FEATURES, repr(numba.config.OPT)
     key = repr((kernel, _digest(source_folder), versions, target))
     return f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.kernel"
 
