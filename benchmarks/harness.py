@@ -13,7 +13,6 @@ Call = Callable[[], Any]
 
 # Longer than OpenMP's and OpenBLAS's idle threads spin.
 _SETTLE_SECONDS = 0.12
-_ROUNDS = 3
 # A contender this many times slower than the best is timed in the first round only.
 _FAR_BEHIND = 4
 
@@ -34,13 +33,13 @@ def _samples(call: Call, seconds: float) -> list[float]:
     return samples
 
 
-def race(calls: Mapping[str, Call], seconds: float = 0.1) -> dict[str, float]:
+def race(calls: Mapping[str, Call], seconds: float = 0.1, rounds: int = 3) -> dict[str, float]:
     """The median seconds of each warmed-up call. They take turns, so that a noisy moment hits all alike."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
     medians = dict.fromkeys(calls, 0.0)
     gc.disable()
     try:
-        for _ in range(_ROUNDS):
+        for _ in range(rounds):
             best = min(medians.values())
             for name in [name for name in calls if medians[name] <= _FAR_BEHIND * best or medians[name] < seconds]:
                 time.sleep(_SETTLE_SECONDS)

@@ -1,0 +1,1 @@
+"""Seeded random calls, each timed beside its fastest peer."""
