@@ -75,6 +75,7 @@ def _with_weighted_terms(metric: Metric, weight_slope: WeightSlope) -> Metric:
         terms=(one_term, two_terms)[metric.total_count - 1],
         slopes=slopes,
         scaling=scaling,
+        derivative_reads_state=metric.derivative_reads_state or scaling is not None,  # it takes the terms again
         has_box_bound=False,
         width=2,
     )
