@@ -17,7 +17,7 @@ import torch
 
 import nearfar as nf
 from nearfar.engines.cpu import host, kernel, kernel_cache, memory, threads
-from nearfar.engines.cpu.registers import constant
+from nearfar.engines.cpu.registers import INDEX
 from nearfar.testing.metrics import FITTED_METRICS, METRICS
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="protects pages with mprotect")
@@ -152,7 +152,7 @@ def guard_the_kernels_own_buffers(at_end):
 
     def on_stack(type_name, *shape):
         kept.append(guarded(math.prod(shape) * host.ITEM_BYTES[type_name], np.uint8, at_end))
-        return memory.pointer_at(constant(kept[-1].ctypes.data)).holding(type_name)
+        return memory.Pointer(INDEX(kept[-1].ctypes.data).inttoptr(memory.BYTE_POINTER), type_name)
 
     kernel_cache.file_name = lambda *_: None
     threads.run = lambda kernel, _, *rest: run(kernel, 1, *rest)
