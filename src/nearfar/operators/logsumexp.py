@@ -1,5 +1,6 @@
 """The log of a sum of exponentials over all pairs, without their matrix."""
 
+import math
 from typing import Any
 
 from nearfar.engines.job import Array
@@ -7,6 +8,16 @@ from nearfar.frameworks.dispatch import Framework, adopt, framework_of
 from nearfar.operators.logsumexp_plans import Form, as_number, check_framework, check_number, plan_logsumexp
 from nearfar.operators.measures import named_measure
 from nearfar.operators.prepared_rows import preparer
+
+# Above the first, a product with a value that overflows is itself near the end of the range. The
+# second, as a power of 1/2, takes any row to one whose squares are in range.
+_TINY_SCALE, _MOST_HALVINGS = 2.0**-24, {"float32": 100, "float64": 600}
+
+
+def _halvings(scale: float, working_type: str) -> int:
+    """How often to halve the rows of a quadratic metric, which may overflow where a tiny multiple does not."""
+    most = _MOST_HALVINGS[working_type]
+    return min(-math.frexp(scale)[1] // 2 + 1, most) if scale else most
 
 
 def _adopted(framework: Framework, value: Any, name: str) -> tuple[Any, Form | None]:
@@ -40,8 +51,14 @@ def logsumexp(x: Any, y: Any, metric: str | None, *, scale: Any, bias: Any = Non
     rest = scale_form, bias_form, framework.widest_float(x)
     plan = plan_logsumexp(framework, measure, (x.shape, x.dtype), (y.shape, y.dtype), *rest)
     working_type = plan.job.working_type
+    is_shrunk = scale_form is None and measure.metric.degree == 2 and abs(scale) < _TINY_SCALE
     if measure.preparation:
         x, y = map(preparer(framework, measure, params, x, working_type), (x, y))
+    if is_shrunk:
+        count = _halvings(scale, working_type)
+        x, y = (framework.astype(rows, working_type) * 2.0**-count for rows in (x, y))
+        scale = math.ldexp(scale, 2 * count)
+    if measure.preparation or is_shrunk:
         plan = plan_logsumexp(framework, measure, (x.shape, x.dtype), (y.shape, y.dtype), *rest)
     scale = _as_working(framework, scale, "scale", working_type, x)
     bias = None if bias is None else _as_working(framework, bias, "bias", working_type, x)

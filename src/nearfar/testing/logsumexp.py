@@ -55,7 +55,8 @@ def _of_four(arrays: Sequence[Floats], upstream: Floats | None, **metric: Any) -
     weights = np.where(counts, _product(grad, np.exp(log_shares)), 0.0)
     # What the error that is allowed in its exponent could make of a weight.
     highest = np.exp(np.minimum(log_shares + 2 * VALUE_TOLERANCE["float32"] * sizes, 0.0))
-    bounds = np.where(counts & (grad != 0), np.abs(grad) * (highest * (1 + sizes) + _FLUSHED) + _FLUSHED, 0.0)
+    highest = np.where(log_shares == -np.inf, 0.0, highest * (1 + sizes))
+    bounds = np.where(counts & (grad != 0), np.abs(grad) * (highest + _FLUSHED) + _FLUSHED, 0.0)
     exact, bounded = (
         evaluate(lambda x, y: pairs, every_pair, (x, y), _product(one, scale)).gradients for one in (weights, bounds)
     )

@@ -11,6 +11,7 @@ from nearfar.engines import refusals
 from nearfar.engines.job import Array, Gradients, Job, Needs
 from nearfar.engines.portable import triangles
 from nearfar.engines.portable.all_pairs import as_columns, restored
+from nearfar.engines.portable.arrays import arrays_for
 from nearfar.engines.portable.duals import Dual, dual, value_of
 from nearfar.engines.portable.pairs import Pairs
 from nearfar.engines.portable.tiles import fold_axis, in_tiles
@@ -87,7 +88,7 @@ def forward(
 
 def tangent(job: Job, x: Array, y: Array, scale: Array, bias: Array | None, tiled: bool = True) -> Array:
     out = forward(job, x, y, scale, bias, False, tiled)[0]
-    return out.tangent
+    return out.tangent if isinstance(out, Dual) else arrays_for(out.__class__).full(out, out.shape, 0.0)
 
 
 def backward(
