@@ -15,8 +15,6 @@ from nearfar.engines.job import Job
 
 # A square block packs its rows for a few percent of its cost. Longer rows than fit these bytes make it smaller.
 _SIDE, _SIDE_BYTES = 384, 3 << 19
-# Up to this d a block is quick, so its values and weights should stay in the L2 cache, and are at most these bytes.
-_SHORT_ROWS, _CACHED_BYTES = 16, 96 << 10
 # The side of a thin block: within the L2 cache, and few enough terms to add one after another.
 _LONGEST_SIDE, _THIN_BYTES = 1024, 128 << 10
 # Blocks for the threads to share, as long as each has this much work and is not mostly packing.
@@ -43,10 +41,8 @@ def block_shape(job: Job, sizes: Sizes) -> tuple[int, int]:
     longest = max(side, min(_LONGEST_SIDE, _THIN_BYTES // row_bytes))
     count = min(_SHARED_BLOCKS, forward_cycles(job, sizes._replace(batches=1)) // _LEAST_BLOCK_CYCLES)
     shared = max(int(n * m / max(count, 1)), min(n, m, _LEAST_SIDE) * _LEAST_SIDE)
-    is_short = sizes.d <= _SHORT_ROWS
-    area = min(shared, _CACHED_BYTES // item if is_short else side * side)
-    # A row's overhead matters most for short rows, and packing for long ones.
-    columns = min(m, longest, max(area // n, area // (4 * STRIP_ROWS) if is_short else math.isqrt(area)))
+    area = min(shared, side * side)
+    columns = min(m, longest, max(area // n, math.isqrt(area)))
     rows = even_share(n, min(longest, area // columns + STRIP_ROWS - 1), STRIP_ROWS)
     width = panel_rows(job.working_type)
     return min(n, rows), min(m, even_share(m, columns + width - 1, width))
