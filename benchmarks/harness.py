@@ -33,21 +33,23 @@ def _samples(call: Call, seconds: float) -> list[float]:
     return samples
 
 
-def race(calls: Mapping[str, Call], seconds: float = 0.1, rounds: int = 3) -> dict[str, float]:
-    """The median seconds of each warmed-up call. They take turns, so that a noisy moment hits all alike."""
+def race(
+    calls: Mapping[str, Call], seconds: float = 0.1, rounds: int = 3, summary: Callable[..., float] = statistics.median
+) -> dict[str, float]:
+    """The seconds that each warmed-up call takes. They take turns, so that a noisy moment hits all alike."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    medians = dict.fromkeys(calls, 0.0)
+    times = dict.fromkeys(calls, 0.0)
     gc.disable()
     try:
         for _ in range(rounds):
-            best = min(medians.values())
-            for name in [name for name in calls if medians[name] <= _FAR_BEHIND * best or medians[name] < seconds]:
+            best = min(times.values())
+            for name in [name for name in calls if times[name] <= _FAR_BEHIND * best or times[name] < seconds]:
                 time.sleep(_SETTLE_SECONDS)
                 samples[name] += _samples(calls[name], seconds)
-                medians[name] = statistics.median(samples[name])
+                times[name] = summary(samples[name])
     finally:
         gc.enable()
-    return medians
+    return times
 
 
 def _resident_bytes(field: str) -> int:

@@ -50,7 +50,9 @@ def _warmed_up(one: Draw, calls: dict[str, Call]) -> dict[str, Call]:
 
 def _outcome(number: int, one: Draw, options: argparse.Namespace) -> Outcome:
     with jax.enable_x64(one.dtype == "float64"):
-        seconds = race(_warmed_up(one, contenders(one, options.device, options.compiled)), 0.01, options.rounds)
+        calls = _warmed_up(one, contenders(one, options.device, options.compiled))
+        # Turns this short can be spoilt whole by a thread that has lost its core, so the best sample counts.
+        seconds = race(calls, 0.01, options.rounds, min)
     ours = seconds.pop(OURS)
     peer = min(seconds, key=seconds.get)
     own = min((seconds[name] for name in OWN[one.interface] if name in seconds), default=np.inf)
@@ -78,7 +80,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=300)
     parser.add_argument("--only", type=int, nargs="+", help="only the draws with these numbers")
     parser.add_argument("--match", default="", help="only the draws in whose names this regular expression is found")
-    parser.add_argument("--rounds", type=int, default=1, help="how often each contender has its turn")
+    parser.add_argument("--rounds", type=int, default=2, help="how often each contender has its turn")
     parser.add_argument("--compiled", action="store_true", help="add torch.compile, which takes seconds for each draw")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     options = parser.parse_args()
