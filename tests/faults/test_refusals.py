@@ -41,6 +41,8 @@ def test_views_transforms_and_drop_ins():
     batches = points[: 1 << 14].expand(1 << 14, -1, -1)
     for call in (
         lambda: nf.vector_norm(view, axis=-1),
+        lambda: nf.Index(view),
+        lambda: nf.Index(leaf.expand(view.shape)),
         lambda: nf.paired(leaf.expand(view.shape), leaf),
         lambda: torch.vmap(nf.cdist)(batches),
         lambda: drop_ins.cdist(points, points),

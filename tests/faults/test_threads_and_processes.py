@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import nearfar as nf
-from nearfar.engines.cpu import threads
+from nearfar.engines.cpu import kernel, numba_private, paired_kernels, threads
 
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="forks with threads running")
 
@@ -102,6 +102,11 @@ def test_threads_with_the_smallest_stack(python):
             print(round(caller.submit(call_each).result(), 4), threading.stack_size() <= 128 << 10)
     """
     assert python(script, OMP_NUM_THREADS="2") == "1.0 True"
+
+
+def test_a_first_call_while_numba_compiles_on_the_same_thread():
+    with numba_private.compiler_lock:
+        assert kernel.compiled.__wrapped__(paired_kernels.convert, "float64", "float32")
 
 
 @pytest.fixture

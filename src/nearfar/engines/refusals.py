@@ -21,6 +21,7 @@ _ADVICE = {
     "paired": "pass a block of the vectors at a time",
     "logsumexp": "pass a block of the rows of x, or of the batch, at a time",
     "knn": "ask for fewer neighbours, pass a block of the queries at a time, or use nearfar.radius",
+    "index": "pass the rows to nearfar.knn or radius, which read a memory-mapped file a block at a time",
     "radius": "narrow r, pass a block of the queries at a time, or use nearfar.knn",
 }
 
@@ -74,6 +75,10 @@ def check_neighbours(search: Search, queries: int, k: int, copies: int = 1) -> N
     if copies * queries * k * 2 * _INDEX_BYTES >= LEAST_CHECKED_BYTES:
         byte_count = copies * queries * k * (_item_bytes(search.working_type) + _INDEX_BYTES)
         _check(byte_count, f"a result of {k:,} neighbours for each of {queries:,} queries", "knn")
+
+
+def check_index(corpus: Array) -> None:
+    _check(corpus.nbytes, f"an index's copy of {math.prod(corpus.shape):,} values", "index")
 
 
 def _match_bytes(search: Search) -> int:

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from nearfar.engines import refusals
 from nearfar.engines.job import Array, Shape
 from nearfar.frameworks.dispatch import Framework, framework_of
 from nearfar.frameworks.frames import check_labels, labels_of
@@ -33,6 +34,8 @@ class Index:
         given, corpus = corpus, framework.adopt(corpus, "corpus")
         self._labels = None if given is corpus else labels_of(given, corpus)
         plan = self._plan(framework, corpus, corpus, ("corpus",) * 2)
+        if framework.is_concrete(corpus) and refusals.is_on_host(corpus):
+            refusals.check_index(corpus)
         self._corpus, self._kept = framework.owned(corpus), Preparations()
         self._prepared: dict[str, tuple[Preparer, Array]] = {}
         rows = self._prepared_in(plan.search.working_type)[1] if self._measure.preparation else self._corpus

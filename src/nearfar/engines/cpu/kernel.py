@@ -182,8 +182,10 @@ def _provide(*key: Any) -> None:
 @cache
 def compiled(write: Callable[..., None], *variant: Any) -> Callable[..., None]:
     """The kernel that `write(call, *variant)` emits. Each item of `variant` is a metric or has a stable `repr`."""
-    # LLVM needs a deep stack, and a KeyboardInterrupt inside Numba is either lost or leaves it half set up.
-    threads.apart(partial(_provide, write, *variant))
+    if numba_private.compiler_lock.is_locked():  # by this thread, as in a Numba overload, so no other could take it
+        _provide(write, *variant)
+    else:  # LLVM needs a deep stack, and a KeyboardInterrupt inside Numba is either lost or leaves it half set up
+        threads.apart(partial(_provide, write, *variant))
     kernel: Callable[..., None] = kernels[write, *variant].entry_point
     return kernel
 

@@ -45,8 +45,8 @@ def _digest(folder: Path) -> str | None:
 
 
 # Read now: after an upgrade under a running program, its old kernels must not be filed as the new ones.
-for _marker in _ENGINE.glob("**/__init__.py"):
-    _digest(_marker.parent)
+for _folder in (_ENGINE, *(marker.parent for marker in _ENGINE.glob("*/__init__.py"))):
+    _digest(_folder)
 
 
 def file_name(kernel: str, source_folder: Path) -> str | None:
@@ -63,7 +63,8 @@ def folders() -> list[Path]:
     """All are read, and the first that allows it is written."""
     if numba.config.CACHE_DIR:
         return [Path(numba.config.CACHE_DIR, "nearfar")]
-    return [_ENGINE / "__pycache__" / "kernels", Path(numba_private.user_cache_folder(), "nearfar")]
+    users = Path(numba_private.user_cache_folder(), "nearfar")  # it starts with "~" for a user without a home
+    return [_ENGINE / "__pycache__" / "kernels", *([users] if users.is_absolute() else [])]
 
 
 def _checksum(name: str, code: bytes) -> bytes:
