@@ -1,0 +1,33 @@
+"""Adds terms to the rows that they belong to, accurately and with the same bits every time.
+
+XLA's own scatter adds with atomics on a GPU, and one term after another on a CPU. Here the terms
+are sorted by row and added in pairs, pairs of pairs and so on, and each row is then written once.
+"""
+
+import jax.numpy as jnp
+from jax import lax
+
+from nearfar.engines.job import Array
+from nearfar.frameworks.jax.loops import Sum
+
+
+def added_to_rows(sums: Sum, rows: Array, terms: Array) -> Sum:
+    """`rows` has the shape of `terms` without its last axis. What is added to row -1 is dropped."""
+    count, d = sums.rounded.shape
+    places = jnp.arange(rows.size)
+    rows, order = lax.sort((jnp.where(rows >= 0, rows, count).reshape(-1), places), num_keys=1)
+
+    def has_partner(distance: Array) -> Array:
+        return (places >= distance) & (rows.take(places - distance, mode="clip") == rows) & (rows < count)
+
+    def doubled(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        distance, terms = state
+        partners = terms.take(places - distance, axis=0, mode="clip")
+        return 2 * distance, terms + jnp.where(has_partner(distance)[:, None], partners, 0.0)
+
+    first = jnp.ones((), places.dtype), terms.reshape((rows.size, d)).take(order, axis=0, mode="clip")
+    _, terms = lax.while_loop(lambda state: has_partner(state[0]).any(), doubled, first)
+    # A row's sum now stands at its last term. The other terms go to distinct rows that do not exist.
+    targets = jnp.where((rows != jnp.append(rows[1:], count)) & (rows < count), rows, count + places)
+    new = Sum(*(one.take(rows, axis=0, mode="clip") for one in sums)).plus(terms)
+    return Sum(*(old.at[targets].set(part, mode="drop", unique_indices=True) for old, part in zip(sums, new, strict=True)))
