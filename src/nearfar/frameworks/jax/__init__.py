@@ -59,6 +59,10 @@ def type_name(dtype: Any) -> str:
     return str(getattr(dtype, "name", None) or np.dtype(dtype).name)
 
 
+def named_type(type_name: str) -> Any:
+    return jax.dtypes.canonicalize_dtype(np.dtype(type_name))
+
+
 def widest_float(x: Array) -> str:
     return "float64" if jax.enable_x64.value else "float32"
 

@@ -61,8 +61,7 @@ def on_host(function: Callable[..., Sequence[Array]], forms: private.Forms, oper
                 if array.nbytes >= _LEAST_HUGE_BYTES:
                     _ask_for_huge_pages(array)
             for array, result in zip(into, function(into, *map(as_array, given)), strict=True):
-                if result is not array:
-                    array[...] = result
+                array[...] = result  # NumPy skips a copy onto itself
         finally:
             _C.fesetenv(modes)
 

@@ -19,7 +19,7 @@ from nearfar.engines.job import Array, Job
 from nearfar.engines.portable import jax_arrays
 from nearfar.engines.portable import search as portable_search
 from nearfar.engines.search import Search
-from nearfar.frameworks import listing, numpy
+from nearfar.frameworks import listing
 from nearfar.frameworks.batching import mapped_knn
 from nearfar.frameworks.caching import REMEMBERED_CALLS
 from nearfar.frameworks.jax import host, listed, private, programs, ranking
@@ -62,7 +62,7 @@ def _forms(queries: Any, corpus: Any, *_: Any, call: _Knn) -> private.Forms:
 def _compute(has_host: bool, *leaves: Array, call: _Knn) -> Sequence[Array]:
     def on_host(into: list[Array], *given: Array) -> Sequence[Array]:
         arrays, prepared = _host_arguments(call.search, call.kept and call.kept(), *call.tree.unflatten(given))
-        return cpu_search.knn(call.search, *arrays, call.k, prepared, into)  # type: ignore[call-arg]
+        return cpu_search.knn(call.search, *arrays, call.k, prepared, into)
 
     if host.is_tuned(call.engine, has_host):
         return host.on_host(on_host, _forms(*leaves, call=call), leaves)
@@ -116,9 +116,9 @@ def _known(value: Array | None) -> Array:
 _tile_job = lru_cache(REMEMBERED_CALLS)(portable_search.all_pairs_job)
 
 
-def _tile_values(search: Search, device: Any, job: Job, x: Array, y: Array) -> Array:
+def _tile_values(search: Search, device: Any, job: Job, x: Array, y: Array, *_: bool) -> list[Array]:
     job = _tile_job(search, job.x_shape, job.y_shape or ())
-    return np.asarray(programs.value(job, "portable", False, *jax.device_put((x, y), device))[0])
+    return [*map(np.asarray, programs.value(job, "portable", False, *jax.device_put((x, y), device)))]
 
 
 def _of_matches(search: Search, engine: str | None, queries: Array, corpus: Array, *found: Array) -> Array:
@@ -146,7 +146,7 @@ def radius(search: Search, queries: Array, corpus: Array, lengths: Any, limits: 
         found = cpu_search.radius(search, *arrays, *limits, prepared)
     else:  # the device computes each tile, and the host picks its matches, whose every count would compile anew
         arrays, _ = _host_arguments(search, None, *jax.device_get(known))
-        found = portable_search.radius(search, *arrays, *limits, values=partial(_tile_values, search, place))
+        found = portable_search.radius(search, *arrays, *limits, forward=partial(_tile_values, search, place))
     check_indices(max(len(found[0]), len(corpus) * (corpus.shape[1] + queries.shape[1])), "rows or matches")
     values, indices, offsets = jax.device_put(found, place)
     if known[0] is not queries or known[1] is not corpus:
