@@ -1,6 +1,6 @@
 """Accurate, differentiable and fast distances, similarities and norms."""
 
-from nearfar.engines.choice import engine
+from nearfar.frameworks.dispatch import engine
 from nearfar.operators import schema_logsumexp, schema_native, schema_search  # noqa: F401  Give the operators their schemas.
 from nearfar.operators.all_pairs import cdist, pdist
 from nearfar.operators.index import Index

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from nearfar.engines.job import Array, Job, Needs, Shape
-from nearfar.frameworks.dispatch import Framework, framework_of, remembered
+from nearfar.frameworks.dispatch import Framework, framework_of, remembered, takes
 from nearfar.operators.schema import Description, Operand
 from nearfar.operators.schema_flops import backward_flops, forward_flops
 
@@ -32,11 +32,11 @@ def check_companion(framework: Framework, name: str, shape: Shape, dtype: Any, e
 
 
 def companion(framework: Framework, x: Array, name: str, value: Any, expected: Shape) -> Array:
-    if type(value) is not type(x) and framework_of(value) is not framework:
+    if type(value) is not type(x) and not takes(framework, framework_of(value)):
         raise TypeError(f"{name} must be an array of {framework.NAME}, as x is, got {type(value).__name__}")
     array = framework.adopt(value, name)
     check_companion(framework, name, array.shape, array.dtype, expected)
-    if array.device != x.device:
+    if framework.device(array) != framework.device(x):
         raise ValueError(f"x and {name} must be on one device, got {x.device} and {array.device}")
     return array
 

@@ -20,11 +20,7 @@ chosen = _Choice()
 
 @contextmanager
 def engine(name: str) -> Iterator[None]:
-    """Run this thread's calls in this block on one engine: "cpu", "gpu" or "portable".
-
-    A call that the engine cannot serve raises `ValueError`. A backward pass runs on the engine of
-    its forward pass, inside the block or after it.
-    """
+    """Sets this thread's choice. `nearfar.engine` also tells the frameworks."""
     if name not in NAMES:
         raise ValueError(f"engine must be one of {', '.join(NAMES)}; got {name!r}")
     previous, chosen.name = chosen.name, name

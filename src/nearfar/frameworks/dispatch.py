@@ -1,11 +1,14 @@
 """Finds the framework of a call's arrays, importing none that the caller has not."""
 
 import sys
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any, Protocol
 
 from numpy import ndarray
 
+from nearfar.engines import choice
 from nearfar.engines.job import Array, Job, Needs
 from nearfar.engines.search import Search
 from nearfar.frameworks import numpy
@@ -19,13 +22,28 @@ class Framework(Protocol):
     """The module `frameworks.<name>`. Its operations carry gradients where the framework has them."""
 
     NAME: str
+    TAKES_NUMPY: bool  # whether what counts as NumPy may stand beside its own arrays
     xp: Any  # the library itself
     arrays: Any  # its `portable.arrays.Arrays`
 
     def adopt(self, value: Any, name: str) -> Array:
         """The argument called `name` as an array that the engines can read."""
 
+    def promoted(self, x: Array, y: Array) -> tuple[Array, Array]:
+        """Two adopted arrays, in the types that the framework would give them together."""
+
+    def as_one(self, function: Callable[..., Any], *constants: Hashable) -> Callable[..., Any]:
+        """The function of its remaining arguments, arrays or None: one program where each step would be its own."""
+
+    def device(self, x: Array) -> Any:
+        """What `xp` takes as the `device` of an array that is to be used with this one."""
+
+    def may_have_gradient(self, x: Array) -> bool: ...
+
     def type_name(self, dtype: Any) -> str: ...
+
+    def named_type(self, type_name: str) -> Any:
+        """The `dtype` of a result that is asked for by this name."""
 
     def widest_float(self, x: Array) -> str:
         """The widest real type on the array's device."""
@@ -90,6 +108,11 @@ def _framework_of_type(kind: type) -> Framework:
         from nearfar.frameworks import torch
 
         return torch
+    if (library := sys.modules.get("jax")) and kind.__module__.startswith("jax"):
+        if issubclass(kind, (library.Array, library.core.Tracer)):
+            from nearfar.frameworks import jax
+
+            return jax
     return numpy
 
 
@@ -104,16 +127,48 @@ def framework_of(value: Any) -> Framework:
     return _framework_of_type(kind) if is_compiling() else _known_framework(kind)
 
 
+def takes(framework: Framework, other: Framework) -> bool:
+    return other is framework or (other is numpy and framework.TAKES_NUMPY)
+
+
+def led_by(x: Any, name: str, *parameters: Any) -> Any:
+    """The first argument, which decides a call's framework, in that of a parameter that takes it."""
+    for parameter in parameters:
+        if (framework := framework_of(parameter)).TAKES_NUMPY and framework_of(x) is numpy:
+            return framework.adopt(x, name)
+    return x
+
+
 def adopt(x: Any, y: Any, names: tuple[str, str] = ("x", "y")) -> tuple[Framework, Array, Array]:
     framework = framework_of(x)
     if isinstance(y, str):
         raise TypeError(f"{names[1]} must be an array, got {y!r}; to name a metric, pass metric={y!r}")
-    if type(y) is not type(x) and framework_of(y) is not framework:
-        raise TypeError(
-            f"{names[0]} and {names[1]} must be arrays of one framework, got {type(x).__name__} ({framework.NAME}) "
-            f"and {type(y).__name__} ({framework_of(y).NAME})"
-        )
+    if type(y) is not type(x) and not takes(framework, other := framework_of(y)):
+        if not takes(other, framework):
+            raise TypeError(
+                f"{names[0]} and {names[1]} must be arrays of one framework, got {type(x).__name__} "
+                f"({framework.NAME}) and {type(y).__name__} ({other.NAME})"
+            )
+        framework = other
     first, second = framework.adopt(x, names[0]), framework.adopt(y, names[1])
     if first is not x and second is not y:
         check_labels(labels_of(x, first), labels_of(y, second), names)
-    return framework, first, second
+    return framework, *framework.promoted(first, second)
+
+
+@cache
+def _jit_context(make: Callable[[], Any]) -> Any:
+    return make()
+
+
+@contextmanager
+def engine(name: str) -> Iterator[None]:
+    """Run this thread's calls in this block on one engine: "cpu", "gpu" or "portable".
+
+    A call that the engine cannot serve raises `ValueError`. A backward pass runs on the engine of
+    its forward pass, inside the block or after it.
+    """
+    # Without a context of its own, `jax.jit` would reuse what it has traced for another engine.
+    make = None if is_compiling() else getattr(sys.modules.get("jax"), "make_user_context", None)
+    with choice.engine(name), _jit_context(make)(name) if make else nullcontext():
+        yield

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -17,7 +18,9 @@ from nearfar.frameworks.caching import is_compiling
 from nearfar.frameworks.searching import Preparations, check_length_type
 
 NAME = "NumPy"
+TAKES_NUMPY = False  # it has nothing to convert
 xp = np
+as_one: Any = partial
 arrays: Any = numpy_arrays
 
 # Imported at once, so that the first call does not wait for Numba to load.
@@ -28,8 +31,24 @@ def type_name(dtype: Any) -> str:
     return str(np.dtype(dtype).name)
 
 
+def promoted(x: Array, y: Array) -> tuple[Array, Array]:
+    return x, y
+
+
+def device(x: Array) -> Any:
+    return x.device
+
+
+def may_have_gradient(x: Array) -> bool:
+    return False
+
+
 def widest_float(x: Array) -> str:
     return "float64"
+
+
+def named_type(type_name: str) -> Any:
+    return np.dtype(type_name)
 
 
 def is_complex(x: Array) -> bool:

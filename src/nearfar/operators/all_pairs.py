@@ -3,7 +3,7 @@
 from typing import Any
 
 from nearfar.engines.job import Array
-from nearfar.frameworks.dispatch import adopt, framework_of
+from nearfar.frameworks.dispatch import adopt, framework_of, led_by
 from nearfar.operators.dask import graphs, holds_dask
 from nearfar.operators.measures import named_measure
 from nearfar.operators.plans import plan_all_pairs
@@ -12,6 +12,8 @@ from nearfar.operators.prepared_rows import prepared_sets
 
 def _all_pairs(metric: str | None, params: dict[str, Any], x: Any, y: Any, condensed: bool, dtype: Any) -> Array:
     measure, is_one_set = named_measure(metric, params), y is None or y is x
+    if measure.preparation:
+        x = led_by(x, "x", *params.values())
     if is_one_set:
         framework = framework_of(x)
         x = framework.adopt(x, "x")

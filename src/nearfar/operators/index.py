@@ -5,14 +5,14 @@ from typing import Any
 
 from nearfar.engines import refusals
 from nearfar.engines.job import Array, Shape
-from nearfar.frameworks.dispatch import Framework, framework_of
+from nearfar.frameworks.dispatch import Framework, framework_of, led_by
 from nearfar.frameworks.frames import check_labels, labels_of
 from nearfar.frameworks.searching import Preparations
 from nearfar.metrics.preparation import Preparer
 from nearfar.operators.measures import named_measure
 from nearfar.operators.prepared_rows import preparer
 from nearfar.operators.search import MAX_MATCHES, adopt_sides
-from nearfar.operators.search_calls import Matches, Neighbours, SearchCall
+from nearfar.operators.search_calls import Matches, Neighbours, WholeSearch
 from nearfar.operators.search_plans import SearchPlan, neighbour_count, plan_search, radius_limits
 
 
@@ -30,15 +30,18 @@ class Index:
     def __init__(self, corpus: Any, metric: str | None = None, **params: Any) -> None:
         self._metric, self._measure = metric, named_measure(metric, params)
         self._params = {name: _owned_parameter(name, value) for name, value in params.items()}
+        given, corpus = corpus, led_by(corpus, "corpus", *params.values())
         framework = framework_of(corpus)
-        given, corpus = corpus, framework.adopt(corpus, "corpus")
+        corpus = framework.adopt(corpus, "corpus")
         self._labels = None if given is corpus else labels_of(given, corpus)
         plan = self._plan(framework, corpus, corpus, ("corpus",) * 2)
         if framework.is_concrete(corpus) and refusals.is_on_host(corpus):
             refusals.check_index(corpus)
         self._corpus, self._kept = framework.owned(corpus), Preparations()
-        self._prepared: dict[str, tuple[Preparer, Array]] = {}
-        rows = self._prepared_in(plan.search.working_type)[1] if self._measure.preparation else self._corpus
+        self._prepared: dict[tuple[str, str], tuple[Preparer, Array]] = {}
+        rows = self._corpus
+        if self._measure.preparation:
+            rows = self._prepared_in(framework, rows, plan.search.working_type)[1]
         plan = self._plan(framework, rows, rows, ("corpus",) * 2)
         framework.prepare(plan.search, rows.reshape(plan.corpus), self._kept)
 
@@ -46,13 +49,16 @@ class Index:
         sides = (queries.shape, corpus.shape), (queries.dtype, corpus.dtype)
         return plan_search(framework, self._measure, *sides, framework.widest_float(corpus), True, names)
 
-    def _prepared_in(self, working_type: str) -> tuple[Preparer, Array]:
+    def _prepared_in(self, framework: Framework, corpus: Array, working_type: str) -> tuple[Preparer, Array]:
         """The metric's own preparation, and the corpus after it. Queries may widen the working type."""
-        if working_type not in self._prepared:
-            framework = framework_of(self._corpus)
-            prepare = preparer(framework, self._measure, self._params, self._corpus, working_type)
-            self._prepared[working_type] = prepare, framework.owned(prepare(self._corpus))
-        return self._prepared[working_type]
+        key = framework.NAME, working_type
+        if key in self._prepared:
+            return self._prepared[key]
+        prepare = preparer(framework, self._measure, self._params, corpus, working_type)
+        rows = framework.owned(prepare(corpus))
+        if not self._prepared or framework.is_concrete(rows):  # what a later trace makes must not outlive it
+            self._prepared[key] = prepare, rows
+        return prepare, rows
 
     @property
     def shape(self) -> Shape:
@@ -67,15 +73,15 @@ class Index:
         """A copy prepares its corpus again, as what an engine has prepared suits only this machine."""
         return partial(Index, **self._params), (self._corpus, self._metric), {"_labels": self._labels}
 
-    def _call(self, given: Any) -> SearchCall:
+    def _call(self, given: Any) -> WholeSearch:
         framework, queries, corpus = adopt_sides(given, self._corpus, ("queries", "corpus"))
         if self._labels is not None:
             check_labels(labels_of(given, queries), self._labels, ("queries", "corpus"))
         if self._measure.preparation:
             plan = self._plan(framework, queries, corpus, ("queries", "corpus"))
-            prepare, corpus = self._prepared_in(plan.search.working_type)
+            prepare, corpus = self._prepared_in(framework, corpus, plan.search.working_type)
             queries = prepare(queries)
-        return SearchCall(framework, self._measure, queries, corpus)
+        return WholeSearch(framework, self._measure, queries, corpus)
 
     def knn(self, queries: Any, *, k: int) -> Neighbours:
         """`nearfar.knn` of the queries (..., n, d) in this corpus."""

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from nearfar.engines.job import Array
-from nearfar.frameworks.dispatch import Framework, adopt, framework_of
+from nearfar.frameworks.dispatch import Framework, adopt, framework_of, led_by
 from nearfar.operators.logsumexp_plans import Form, as_number, check_framework, check_number, plan_logsumexp
 from nearfar.operators.measures import named_measure
 from nearfar.operators.prepared_rows import preparer
@@ -45,7 +45,7 @@ def logsumexp(x: Any, y: Any, metric: str | None, *, scale: Any, bias: Any = Non
     and neither pass holds an n x m array.
     """
     measure = named_measure(metric, params)
-    framework, x, y = adopt(x, y)
+    framework, x, y = adopt(led_by(x, "x", scale, bias, *params.values()), y)
     scale, scale_form = _adopted(framework, scale, "scale")
     bias, bias_form = (None, None) if bias is None else _adopted(framework, bias, "bias")
     rest = scale_form, bias_form, framework.widest_float(x)

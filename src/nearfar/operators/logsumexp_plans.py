@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nearfar.engines.job import Array, Job, Shape
-from nearfar.frameworks.dispatch import Framework, remembered
+from nearfar.frameworks.dispatch import Framework, remembered, takes
 from nearfar.frameworks.folding import Rearrangement
 from nearfar.metrics.catalogue import Measure, nearest_float
 from nearfar.operators.plans import aligned, broadcast, check_sets
@@ -33,7 +33,7 @@ def as_number(value: Any, name: str) -> float | None:
 
 
 def check_framework(expected: Framework, given: Framework, name: str) -> None:
-    if given is not expected:
+    if not takes(expected, given):
         raise TypeError(f"{name} must be a number or, like x, an array of {expected.NAME}; got one of {given.NAME}")
 
 

@@ -11,7 +11,7 @@ from nearfar.engines.job import Array, Job, Shape
 from nearfar.frameworks import numpy
 from nearfar.frameworks.adoption import is_readable
 from nearfar.frameworks.caching import REMEMBERED_CALLS
-from nearfar.frameworks.dispatch import adopt, framework_of
+from nearfar.frameworks.dispatch import adopt, framework_of, led_by
 from nearfar.frameworks.folding import Rearrangement
 from nearfar.metrics.catalogue import Measure
 from nearfar.operators.dask import graphs, holds_dask
@@ -49,7 +49,7 @@ def _prepared_paired(
     measure: Measure, params: dict[str, Any], x: Any, y: Any, axis: Axis, keepdims: bool, dtype: Any
 ) -> Array:
     """The reduced axes are first joined, in their order, as the last one."""
-    framework, x, y = adopt(x, y)
+    framework, x, y = adopt(led_by(x, "x", *params.values()), y)
     widest = framework.widest_float(x)
     plan = plan_paired(framework, measure, x.shape, y.shape, x.dtype, y.dtype, axis, keepdims, dtype, widest)
     rank = max(x.ndim, y.ndim)

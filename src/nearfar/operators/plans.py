@@ -27,6 +27,11 @@ class Plan:
         return self.folding[2].joined if self.folding else self.job.out_shape
 
     def run(self, framework: Framework, x: Array, y: Array | None) -> Array:
+        if self.folding is None and self.result_type == self.job.working_type:
+            return framework.run(self.job, x, y)
+        return framework.as_one(Plan._run_in_steps, self, framework)(x, y)
+
+    def _run_in_steps(self, framework: Framework, x: Array, y: Array | None) -> Array:
         job = self.job
         if self.folding is None:
             out = framework.run(job, x, y)

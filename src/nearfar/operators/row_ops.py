@@ -18,7 +18,7 @@ class FrameworkRowOps:
 
     def __init__(self, framework: Framework, like: Array, working_type: str) -> None:
         self._framework, self._arrays = framework, framework.arrays
-        self._device = getattr(like, "device", None)  # an array that JAX is tracing has none
+        self._device = framework.device(like)
         self.working_type, self.widest_type = working_type, framework.widest_float(like)
 
     def __getattr__(self, name: str) -> Any:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from nearfar.engines.job import Array
 from nearfar.engines.screens import screens
 from nearfar.engines.search import TooManyMatches
-from nearfar.frameworks.dispatch import Framework
+from nearfar.frameworks.dispatch import Framework, framework_of
 from nearfar.frameworks.searching import Preparations
 from nearfar.metrics.catalogue import Measure
 from nearfar.operators.result_types import resolve_types
@@ -29,7 +29,7 @@ class Matches(NamedTuple):
 
 def owners_of(xp: Any, found: Matches) -> Array:
     """The query of each match."""
-    entries = xp.arange(len(found.indices), device=found.indices.device)
+    entries = framework_of(found.indices).arrays.arange(found.indices, len(found.indices))
     return xp.searchsorted(found.offsets, entries, side="right") - 1
 
 
@@ -51,7 +51,7 @@ def adopt_lengths(framework: Framework, lengths: Any, name: str, rows: Array) ->
 
 def for_reuse(framework: Framework, rows: Array, other: Array, names: tuple[str, str]) -> Array:
     """Rows whose gradient has several parts, in the working type, so that only its sum is rounded."""
-    if not getattr(rows, "requires_grad", False):
+    if not framework.may_have_gradient(rows):
         return rows
     types = resolve_types(framework, rows.dtype, other.dtype, None, framework.widest_float(rows), names)
     return framework.astype(rows, types.working)
@@ -84,7 +84,7 @@ class SearchCall:
         self.lengths = query_lengths, query_lengths if corpus is None else corpus_lengths
 
     def _arange(self, count: int) -> Array:
-        return self.framework.xp.arange(count, device=self.queries.device)
+        return self.framework.arrays.arange(self.queries, count)
 
     def _query_lengths(self, lengths: Array) -> Array:
         """One for each corpus. Where items are folded together, all their padding first moves to the end."""
@@ -136,3 +136,24 @@ class SearchCall:
             return moved
         sources = self._arange(len(found.indices)) + (starts - moved.offsets[:-1])[owners_of(xp, moved)]
         return Matches(found.values[sources], found.indices[sources], moved.offsets)
+
+
+def _nearest(framework: Framework, measure: Measure, k: int, kept: Preparations | None, *arrays: Array) -> Neighbours:
+    return SearchCall(framework, measure, *arrays).knn(k, kept)
+
+
+class WholeSearch:
+    """A `SearchCall` whose `knn` is one program, since an eager reshape in JAX would copy the corpus."""
+
+    def __init__(self, framework: Framework, measure: Measure, *arrays: Array) -> None:
+        self.framework, self.measure, self.arrays = framework, measure, arrays
+
+    def knn(self, k: int, kept: Preparations | None = None) -> Neighbours:
+        found: Neighbours = self.framework.as_one(_nearest, self.framework, self.measure, k, kept)(*self.arrays)
+        return found
+
+    def radius(self, limits: tuple[float, int], kept: Preparations | None = None) -> Matches:
+        return self.call().radius(limits, kept)
+
+    def call(self) -> SearchCall:
+        return SearchCall(self.framework, self.measure, *self.arrays)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nearfar.engines.job import Array
+from nearfar.frameworks.dispatch import framework_of
 from nearfar.operators.search_calls import Matches, Neighbours, owners_of
 
 
@@ -40,7 +41,7 @@ def lengths_within(lengths: Array, rows: range) -> Array:
 
 
 def _range_like(xp: Any, like: Array, *ends: int) -> Array:
-    return xp.arange(*ends, device=like.device)
+    return xp.arange(*ends, device=framework_of(like).device(like))
 
 
 @dataclass(frozen=True)

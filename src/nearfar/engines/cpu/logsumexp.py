@@ -22,6 +22,7 @@ from nearfar.engines.cpu.matrices import FULL, Sizes
 from nearfar.engines.cpu.paired_layout import contiguous_strides
 from nearfar.engines.cpu.shares import ceiling
 from nearfar.engines.cpu.turns import copy_count
+from nearfar.engines.cpu.results import Into, result_array
 from nearfar.engines.job import Array, Gradients, Job, Needs, Shape
 
 
@@ -76,11 +77,11 @@ class Launch:
         kernel = compiled(logsumexp_backward, working_type, types, (*sides, needs[2] or needs[3]))
         return _Backward(kernel, plan, (copy_count(x_turns), copy_count(y_turns)), types)
 
-    def forward(self, x: Array, y: Array, scale: Array, bias: Array | None, keep: bool) -> tuple[Array, Array | None]:
+    def forward(self, x: Array, y: Array, scale: Array, bias: Array | None, keep: bool, into: Into = ()) -> tuple[Array, Array | None]:
         if self.is_large:
             refusals.check_result(self.job, keep)
-        out = np.empty(self.job.out_shape, self.dtype)
-        residual = np.empty((2, *out.shape), self.dtype) if keep else None
+        out = result_array(into, 0, self.job.out_shape, self.dtype)
+        residual = result_array(into, 1, (2, *out.shape), self.dtype) if keep else None
         if self.is_empty:
             return np.full_like(out, -np.inf), None if residual is None else np.zeros_like(residual)
         _run(*self._forward(threads.team_size(self.forward_cycles)), x, y, scale, bias, out, residual)
@@ -92,7 +93,7 @@ class Launch:
         return tuple(np.zeros(shape, dtype) if need else None for shape, dtype, need in each)
 
     def backward(
-        self, x: Array, y: Array, scale: Array, bias: Array | None, residual: Array, grad: Array, needs: Needs
+        self, x: Array, y: Array, scale: Array, bias: Array | None, residual: Array, grad: Array, needs: Needs, into: Into = ()
     ) -> Gradients:
         if self.is_large:
             refusals.check_gradients(self.job, *itertools.compress((self.job.x_shape, self.y_shape), needs))
@@ -101,8 +102,8 @@ class Launch:
         kernel, plan, copies, types = self._backward(threads.team_size(self.backward_cycles), needs)
         shapes, (batches, n, m, *_) = (self.job.x_shape, self.y_shape), self.sizes
         dx, dy = (
-            np.empty(shape if count == 1 else (count, *shape), storage(name)) if need else None
-            for shape, count, name, need in zip(shapes, copies, types, needs, strict=False)
+            result_array(into, place, shape if count == 1 else (count, *shape), storage(name)) if need else None
+            for place, (shape, count, name, need) in enumerate(zip(shapes, copies, types, needs, strict=False))
         )
         split = copies[0] * batches * n
         sums: Array = np.empty(split + copies[1] * batches * m, self.dtype) if needs[2] or needs[3] else None
@@ -138,13 +139,13 @@ def _prepared(job: Job, x: Array, y: Array, *others: Array | None) -> tuple[Laun
     ]
 
 
-def forward(job: Job, x: Array, y: Array, scale: Array, bias: Array | None, keep: bool) -> tuple[Array, Array | None]:
+def forward(job: Job, x: Array, y: Array, scale: Array, bias: Array | None, keep: bool, into: Into = ()) -> tuple[Array, Array | None]:
     launch, (x, y, scale, bias) = _prepared(job, x, y, scale, bias)
-    return launch.forward(x, y, scale, bias, keep)
+    return launch.forward(x, y, scale, bias, keep, into)
 
 
 def backward(
-    job: Job, x: Array, y: Array, scale: Array, bias: Array | None, residual: Array, grad: Array, needs: Needs
+    job: Job, x: Array, y: Array, scale: Array, bias: Array | None, residual: Array, grad: Array, needs: Needs, into: Into = ()
 ) -> Gradients:
     launch, (x, y, scale, bias, residual, grad) = _prepared(job, x, y, scale, bias, residual, grad)
-    return launch.backward(x, y, scale, bias, residual, grad, tuple(needs))
+    return launch.backward(x, y, scale, bias, residual, grad, tuple(needs), into)

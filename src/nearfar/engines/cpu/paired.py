@@ -15,6 +15,7 @@ from nearfar.engines.cpu.gradients import narrowed, storage
 from nearfar.engines.cpu.kernel import compiled, encode_plan, kept_property
 from nearfar.engines.cpu.paired_kernels import Geometry, paired_backward, paired_forward, unit_capacity
 from nearfar.engines.cpu.paired_layout import Layout, Run, contiguous_strides, find_layout
+from nearfar.engines.cpu.results import Into, result_array
 from nearfar.engines.job import Array, Job, Needs, Shape
 from nearfar.metrics.catalogue import METRICS
 from nearfar.metrics.definition import Params, Value, Values
@@ -129,11 +130,11 @@ class Launch:
         split = per_pair.reshape(-1, *(self.layout.whole[axis] for axis in given))
         return split.transpose(0, *(1 + given.index(axis) for axis in wanted)).copy().reshape(per_pair.shape)
 
-    def forward(self, x: Array, y: Array | None, keep: bool) -> tuple[Array, Array | None]:
+    def forward(self, x: Array, y: Array | None, keep: bool, into: Into = ()) -> tuple[Array, Array | None]:
         if self.is_large:
             refusals.check_result(self.job, keep, copies=1 if self.in_order else 2)
-        out = np.empty(self.job.out_shape, self.dtype)
-        state = np.empty(self.state_shape, self.dtype) if keep and self.state_shape else None
+        out = result_array(into, 0, self.job.out_shape, self.dtype)
+        state = result_array(into, 1, self.state_shape, self.dtype) if keep and self.state_shape else None
         if self.is_bare:
             self.forward_kernel(None, self.plan, x, y, out, state, None, None, None)
             return out, state
@@ -166,14 +167,14 @@ class Launch:
         return compiled(paired_backward, job.metric, job.working_type, job.x_type, job.y_type, *types), for_x, for_y
 
     def backward(
-        self, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: Needs
+        self, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: Needs, into: Into = ()
     ) -> tuple[Array | None, Array | None]:
         """`residual` and `grad` are C-contiguous."""
         kernel, for_x, for_y = self.backward_route(needs)
         if self.is_large:
             refusals.check_gradients(self.job, *(one and one.written_shape for one in (for_x, for_y)))
-        dx = for_x and np.empty(for_x.written_shape, storage(for_x.written_type))
-        dy = for_y and np.empty(for_y.written_shape, storage(for_y.written_type))
+        dx = for_x and result_array(into, 0, for_x.written_shape, storage(for_x.written_type))
+        dy = for_y and result_array(into, 1, for_y.written_shape, storage(for_y.written_type))
         if self.is_bare:
             kernel(None, self.plan, x, y, grad, residual, dx, dy, None)
         else:
@@ -190,16 +191,16 @@ def by_address(job: Job) -> Launch | None:
     return launch if launch.is_direct else None
 
 
-def forward(job: Job, x: Array, y: Array | None, keep: bool) -> tuple[Array, Array | None]:
-    return _launch(job, x.strides, () if y is None else y.strides).forward(x, y, keep)
+def forward(job: Job, x: Array, y: Array | None, keep: bool, into: Into = ()) -> tuple[Array, Array | None]:
+    return _launch(job, x.strides, () if y is None else y.strides).forward(x, y, keep, into)
 
 
 def backward(
-    job: Job, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: Needs
+    job: Job, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: Needs, into: Into = ()
 ) -> tuple[Array | None, Array | None]:
     launch = _launch(job, x.strides, () if y is None else y.strides)
     residual = None if residual is None else np.ascontiguousarray(residual)
-    return launch.backward(x, y, residual, np.ascontiguousarray(grad), (needs[0], needs[1]))
+    return launch.backward(x, y, residual, np.ascontiguousarray(grad), (needs[0], needs[1]), into)
 
 
 @lru_cache(maxsize=1024)

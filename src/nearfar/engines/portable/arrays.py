@@ -65,7 +65,7 @@ class Arrays(Ops, Hashable, Protocol):
         """The last axis's `count` least values, ascending, and the same entries of `carried`. Ties go anyhow."""
 
 
-_LIBRARIES = ("numpy", "torch")
+_LIBRARIES = ("numpy", "torch", "jax")
 
 
 @cache

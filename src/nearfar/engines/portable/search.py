@@ -5,13 +5,13 @@ that is no neighbour both get an infinite key, and a rank in a later class than 
 """
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nearfar.engines import refusals
-from nearfar.engines.job import Array, Job
+from nearfar.engines.job import Array, Job, Shape
 from nearfar.engines.portable import all_pairs
 from nearfar.engines.portable.arrays import arrays_for
 from nearfar.engines.search import Search, TooManyMatches
@@ -36,6 +36,11 @@ def _spans(total: int, step: int | None) -> list[_Span]:
     if step is None:
         return [_Span(0, total)]
     return [_Span(start, min(step, total - start)) for start in range(0, max(total, 1), step)]
+
+
+def all_pairs_job(search: Search, x_shape: Shape, y_shape: Shape) -> Job:
+    types = search.query_type, search.corpus_type, search.working_type
+    return Job("all_pairs", search.metric, search.params, x_shape, y_shape, *types, (*x_shape[:2], y_shape[1]))
 
 
 class _Tiles:
@@ -68,19 +73,17 @@ class _Tiles:
         is_real = indices >= 0 if lengths is None else indices < arrays.narrow(lengths, 0, *items)[:, None]
         return arrays.narrow(arrays.narrow(whole, 0, *items), 1, *rows), indices, is_real
 
-    def keys(self, items: _Span, rows: _Span) -> Iterator[tuple[Array, Array, Array]]:
+    def keys(self, items: _Span, rows: _Span, forward: Callable[..., Any] = all_pairs.forward) -> Iterator[tuple[Array, Array, Array]]:
         """For each tile of a strip: the keys, their indices in the corpus, and which pairs count."""
         search = self.search
         x, query_indices, is_query = self._part(0, items, rows)
         for columns in _spans(self.m, self.width):
             y, indices, is_row = self._part(1, items, columns)
-            types = search.query_type, search.corpus_type, search.working_type
-            shapes = tuple(x.shape), tuple(y.shape)
-            job = Job("all_pairs", search.metric, search.params, *shapes, *types, (*x.shape[:2], columns.length))
+            job = all_pairs_job(search, tuple(x.shape), tuple(y.shape))
             counts = is_query[:, :, None] & is_row[:, None]
             if search.excludes_self:
                 counts = counts & (query_indices[:, :, None] != indices)
-            yield self.signed(all_pairs.forward(job, x, y, False, self.tiled)[0]), indices, counts
+            yield self.signed(forward(job, x, y, False, self.tiled)[0]), indices, counts
 
     def signed(self, values: Array) -> Array:
         """Keys from values, and values from keys. Every zero comes out positive."""
@@ -152,7 +155,9 @@ def radius(
     r: float,
     max_matches: int,
     prepared: None = None,
+    forward: Callable[..., Any] = all_pairs.forward,
 ) -> tuple[Array, Array, Array]:
+    """`forward` computes each tile, and may do so on another device than the one that picks the matches."""
     tiles = _Tiles(search, (queries, corpus), (query_lengths, corpus_lengths), 0, True)
     arrays, total, parts = tiles.arrays, 0, []
     with np.errstate(over="ignore"):
@@ -160,7 +165,7 @@ def radius(
     for items, rows in tiles.strips():
         owners = arrays.arange(queries, items.length * rows.length).reshape((items.length, rows.length, 1))
         found, sizes = [], arrays.full(owners, (items.length, rows.length), 0)
-        for keys, indices, counts in tiles.keys(items, rows):
+        for keys, indices, counts in tiles.keys(items, rows, forward):
             matches = (keys <= limit) & counts
             found.append(tuple(arrays.broadcast(one, keys.shape)[matches] for one in (keys, indices, owners)))
             sizes, total = sizes + matches.sum(-1), total + len(found[-1][0])

@@ -55,7 +55,7 @@ def mirrored(pairs: Pairs, block: Block, points: Array) -> Array:
     return arrays.concatenate([top, bottom], -2)
 
 
-def _places_above_diagonal(arrays: Arrays, like: Array, count: int, n: int) -> Array:
+def places_above_diagonal(arrays: Arrays, like: Array, count: int, n: int) -> Array:
     """Where they are in the flattened strip. Nothing here has a size that depends on data."""
     entry = arrays.arange(like, _entries_before(count, n))
     # The last r rows hold r (r - 1) / 2 entries. Inverting that in float32 misses by at most one row.
@@ -71,7 +71,7 @@ def condensed(pairs: Pairs, block: Block, points: Array, count: int) -> Array:
     if _is_one_strip(pairs, points, count):
         strip = block(_first(arrays, points, count), points)
         flat = strip.reshape((*strip.shape[:-2], count * n))
-        return arrays.take(flat, _places_above_diagonal(arrays, points, count, n))
+        return arrays.take(flat, places_above_diagonal(arrays, points, count, n))
     half = count // 2
     rest = _after(arrays, points, half)
     return arrays.concatenate([condensed(pairs, block, points, half), condensed(pairs, block, rest, count - half)], -1)

@@ -8,6 +8,7 @@ A call takes the cheapest of three routes that is right for it:
 - an exported graph gets the portable engine's own operations, so it runs without nearfar.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,7 +32,9 @@ from nearfar.frameworks.torch.search import radius as radius
 from nearfar.frameworks.torch.search import with_derivatives as with_derivatives
 
 NAME = "PyTorch"
+TAKES_NUMPY = False
 xp = torch
+as_one: Any = partial
 arrays: Any = torch_arrays
 
 
@@ -43,8 +46,24 @@ def adopt(value: Any, name: str) -> Array:
     return value
 
 
+def promoted(x: Array, y: Array) -> tuple[Array, Array]:
+    return x, y
+
+
+def device(x: Array) -> Any:
+    return x.device
+
+
+def may_have_gradient(x: Array) -> bool:
+    return bool(x.requires_grad)
+
+
 def widest_float(x: Array) -> str:
     return "float32" if x.is_mps else "float64"
+
+
+def named_type(type_name: str) -> Any:
+    return getattr(torch, type_name)
 
 
 def is_complex(x: Array) -> bool:

@@ -9,6 +9,7 @@ from nearfar.engines.cpu import threads
 from nearfar.engines.cpu.all_pairs import matrices, outer_strides
 from nearfar.engines.cpu.kernel import compiled, encode_plan, scratch_array
 from nearfar.engines.cpu.matrices import FULL, Sizes
+from nearfar.engines.cpu.results import Into, result_array
 from nearfar.engines.cpu.search import order, plans
 from nearfar.engines.cpu.search.corpora import Prepared
 from nearfar.engines.cpu.shares import ceiling
@@ -89,12 +90,14 @@ def knn(
     corpus_lengths: Array | None,
     k: int,
     prepared: Any = None,
+    into: Into = (),
 ) -> tuple[Array, Array]:
     batches, n, _ = queries.shape
     refusals.check_neighbours(search, batches * n, k)
     run = _Run(search, (queries, corpus), (query_lengths, corpus_lengths), k, prepared) if batches * n else None
     width = k * (run.plan.work.slices if run else 1)
-    values, indices = np.empty((batches, n, width), search.working_type), np.empty((batches, n, width), np.int64)
+    values = result_array(into, 0, (batches, n, width), search.working_type)
+    indices = result_array(into, 1, values.shape, np.int64)
     if run:
         run(values, indices, None)
     if width == k:
