@@ -108,11 +108,11 @@ def _framework_of_type(kind: type) -> Framework:
         from nearfar.frameworks import torch
 
         return torch
-    if (library := sys.modules.get("jax")) and kind.__module__.startswith("jax"):
-        if issubclass(kind, (library.Array, library.core.Tracer)):
-            from nearfar.frameworks import jax
+    is_jax_array = issubclass(kind, getattr(sys.modules.get("jax"), "Array", ()))
+    if is_jax_array or issubclass(kind, getattr(sys.modules.get("jax.core"), "Tracer", ())):
+        from nearfar.frameworks import jax
 
-            return jax
+        return jax
     return numpy
 
 

@@ -43,5 +43,7 @@ def resolve_types(
     natural = widest if x_type in _NEED_FLOAT64 or y_type in _NEED_FLOAT64 else "float32"
     result = natural if dtype is None else _requested_type(framework, dtype)
     if result == "float64" != widest:
-        raise TypeError(f"dtype must be a type that {framework.NAME} has here, where {widest} is the widest; got float64")
+        raise TypeError(
+            f"dtype must be a type that {framework.NAME} has here, where {widest} is the widest; got float64"
+        )
     return Types(x_type, y_type, "float64" if result == "float64" else natural, result)

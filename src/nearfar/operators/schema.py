@@ -11,7 +11,7 @@ import numpy as np
 
 from nearfar.engines.job import Shape
 from nearfar.frameworks.adoption import describes_itself
-from nearfar.frameworks.dispatch import Framework, framework_of
+from nearfar.frameworks.dispatch import Framework, framework_of, takes
 from nearfar.operators.plans import Plan
 from nearfar.operators.schema_flops import forward_flops
 
@@ -42,8 +42,7 @@ class Operand(NamedTuple):
     widest: str
 
     def result(self, shape: Shape, type_name: str) -> Spec:
-        xp = self.framework.xp
-        return Spec(tuple(shape), np.dtype(type_name) if xp is np else getattr(xp, type_name))
+        return Spec(tuple(shape), self.framework.named_type(type_name))
 
 
 class Description(NamedTuple):
@@ -66,6 +65,14 @@ def operand_of(value: Any, name: str) -> Operand:
 
         return Operand(shape, dtype, torch, widest)
     return Operand(shape, np.dtype(dtype), holder, widest)
+
+
+def _in_one_framework(operands: dict[Any, Operand]) -> dict[Any, Operand]:
+    """As a call converts them, where one's framework takes the others."""
+    for leader in operands.values():
+        if leader.framework.TAKES_NUMPY and all(takes(leader.framework, one.framework) for one in operands.values()):
+            return {key: leader._replace(shape=one.shape, dtype=one.dtype) for key, one in operands.items()}
+    return operands
 
 
 def byte_count(array: Operand | Spec | None) -> int:
@@ -102,6 +109,7 @@ class Schema:
         # An array that is passed twice stays one operand, as `cdist(x, x)` is one set. A `Spec` is no array.
         keys = {name: name if isinstance(value, Spec) else id(value) for name, value in given.items()}
         operands = {keys[name]: operand_of(value, name) for name, value in given.items()}
+        operands = _in_one_framework(operands)
         frameworks = sorted({operand.framework.NAME for operand in operands.values()})
         if len(frameworks) > 1:
             raise TypeError(f"{' and '.join(given)} must be arrays of one framework, got {' and '.join(frameworks)}")

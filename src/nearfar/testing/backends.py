@@ -1,4 +1,4 @@
-"""Where a test runs: a framework, an engine and a device. PyTorch is imported only when it is used."""
+"""Where a test runs: a framework, an engine and a device. A framework is imported only when it is used."""
 
 import importlib
 from collections.abc import Sequence
@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from nearfar.engines.choice import engine
+from nearfar.frameworks.dispatch import engine
 from nearfar.testing.contract import Expected
 from nearfar.testing.dtypes import FLOATS, Floats, rounded, working_type
 from nearfar.testing.records import Keywords, Operator
+
+# Where float32 is the widest floating type.
+_LACKING = {"torch": ("float64",), "jax": ("float64", "int64", "uint64")}
 
 
 def type_of(array: Any) -> str:
@@ -33,6 +36,8 @@ class Backend:
 
     @property
     def widest(self) -> str:
+        if self.framework == "jax":
+            return "float64" if importlib.import_module("jax").enable_x64.value else "float32"
         return "float32" if self.device == "mps" else "float64"
 
     @property
@@ -40,16 +45,18 @@ class Backend:
         return self.framework != "numpy"
 
     def takes(self, operator: Operator, dtype: str) -> bool:
-        is_on_device = dtype != "float64" or self.widest == "float64"
+        is_on_device = self.widest == "float64" or dtype not in _LACKING[self.framework]
         return is_on_device and dtype in operator.dtypes(self.engine, self.framework)
 
     def dtype(self, name: str) -> Any:
-        return getattr(importlib.import_module(self.framework), name)
+        return getattr(importlib.import_module("jax.numpy" if self.framework == "jax" else self.framework), name)
 
     def array(self, values: Any, dtype: str = "float32") -> Any:
         """A fresh array of this backend, with its axes in the same order in memory."""
         if self.framework == "numpy":
             return np.array(values, dtype)
+        if self.framework == "jax":
+            return importlib.import_module("jax").device_put(np.array(values, self.dtype(dtype)))
         import torch
 
         return torch.from_numpy(np.array(values)).to(self.dtype(dtype)).to(self.device)
@@ -62,6 +69,15 @@ class Backend:
         self, operator: Operator, inputs: Sequence[Any], keywords: Keywords, upstream: Any = 1.0
     ) -> tuple[Any, tuple[Any, ...]]:
         """The result and the gradient of every input."""
+        if self.framework == "jax":
+            import jax
+
+            def both(upstream: Any, *arrays: Any) -> tuple[Any, tuple[Any, ...]]:
+                out, pull_back = jax.vjp(lambda *arrays: self.call(operator, *arrays, **keywords), *arrays)
+                return out, pull_back(jax.numpy.broadcast_to(upstream.astype(out.dtype), out.shape))
+
+            run = jax.jit(both) if "compile" in operator.transforms else both
+            return run(self.array(upstream, self.widest), *inputs)
         import torch
 
         leaves = [one.detach().requires_grad_() for one in inputs]
@@ -99,7 +115,10 @@ class Backend:
 
 
 def available_backends() -> list[Backend]:
-    """Both frameworks on the CPU, and whichever of CUDA and MPS this machine has."""
+    """NumPy and PyTorch on the CPU, and whichever of CUDA and MPS this machine has.
+
+    JAX compiles for every shape, so its tests pick their own cases.
+    """
     import torch
 
     backends = [Backend(framework, name) for name in ("cpu", "portable") for framework in ("numpy", "torch")]

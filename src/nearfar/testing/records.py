@@ -63,7 +63,7 @@ class Operator:
     layouts: tuple[Sample, ...]  # the first is small, and smooth at its data, so it suits finite differences
     refusals: tuple[Refusal, ...]
     variants: Mapping[str, Keywords] = field(default_factory=lambda: {"default": {}})  # each metric, or each p
-    frameworks: tuple[str, ...] = ("numpy", "torch")
+    frameworks: tuple[str, ...] = ("numpy", "torch", "jax")
     input_types: tuple[str, ...] = REALS
     takes_complex: bool = False
     keeps_type: bool = False  # whether the result has the inputs' type, as opposed to the working type
@@ -99,7 +99,7 @@ class Operator:
         return self.reference(arrays, upstream, **keywords)
 
     def dtypes(self, engine: str, framework: str = "torch") -> tuple[str, ...]:
-        """The input types that an engine takes from a framework. NumPy has no bfloat16 and no GPU arrays."""
-        if framework not in self.frameworks or (engine, framework) == ("gpu", "numpy"):
+        """The input types that an engine takes from a framework. NumPy has no bfloat16; "gpu" takes only tensors."""
+        if framework not in self.frameworks or (engine == "gpu" and framework != "torch"):
             return ()
         return tuple(dtype for dtype in self.input_types if (dtype, framework) != ("bfloat16", "numpy"))

@@ -5,7 +5,7 @@ from nearfar.testing import OPERATORS
 from nearfar.testing.dtypes import FLOATS, INTEGERS
 from nearfar.testing.records import TRANSFORMS, Operator
 
-_FRAMEWORKS = {"numpy": "NumPy", "torch": "PyTorch"}
+_FRAMEWORKS = {"numpy": "NumPy", "torch": "PyTorch", "jax": "JAX"}
 
 
 def _types(operator: Operator, engine: str) -> str:

@@ -20,9 +20,9 @@ from nearfar.engines.cpu.kernel import compiled, kernel_address, scratch_array
 from nearfar.engines.cpu.logsumexp_kernels import logsumexp_backward, logsumexp_forward
 from nearfar.engines.cpu.matrices import FULL, Sizes
 from nearfar.engines.cpu.paired_layout import contiguous_strides
+from nearfar.engines.cpu.results import Into, result_array
 from nearfar.engines.cpu.shares import ceiling
 from nearfar.engines.cpu.turns import copy_count
-from nearfar.engines.cpu.results import Into, result_array
 from nearfar.engines.job import Array, Gradients, Job, Needs, Shape
 
 
@@ -77,7 +77,9 @@ class Launch:
         kernel = compiled(logsumexp_backward, working_type, types, (*sides, needs[2] or needs[3]))
         return _Backward(kernel, plan, (copy_count(x_turns), copy_count(y_turns)), types)
 
-    def forward(self, x: Array, y: Array, scale: Array, bias: Array | None, keep: bool, into: Into = ()) -> tuple[Array, Array | None]:
+    def forward(
+        self, x: Array, y: Array, scale: Array, bias: Array | None, keep: bool, into: Into = ()
+    ) -> tuple[Array, Array | None]:
         if self.is_large:
             refusals.check_result(self.job, keep)
         out = result_array(into, 0, self.job.out_shape, self.dtype)
@@ -93,7 +95,15 @@ class Launch:
         return tuple(np.zeros(shape, dtype) if need else None for shape, dtype, need in each)
 
     def backward(
-        self, x: Array, y: Array, scale: Array, bias: Array | None, residual: Array, grad: Array, needs: Needs, into: Into = ()
+        self,
+        x: Array,
+        y: Array,
+        scale: Array,
+        bias: Array | None,
+        residual: Array,
+        grad: Array,
+        needs: Needs,
+        into: Into = (),
     ) -> Gradients:
         if self.is_large:
             refusals.check_gradients(self.job, *itertools.compress((self.job.x_shape, self.y_shape), needs))
@@ -139,13 +149,23 @@ def _prepared(job: Job, x: Array, y: Array, *others: Array | None) -> tuple[Laun
     ]
 
 
-def forward(job: Job, x: Array, y: Array, scale: Array, bias: Array | None, keep: bool, into: Into = ()) -> tuple[Array, Array | None]:
+def forward(
+    job: Job, x: Array, y: Array, scale: Array, bias: Array | None, keep: bool, into: Into = ()
+) -> tuple[Array, Array | None]:
     launch, (x, y, scale, bias) = _prepared(job, x, y, scale, bias)
     return launch.forward(x, y, scale, bias, keep, into)
 
 
 def backward(
-    job: Job, x: Array, y: Array, scale: Array, bias: Array | None, residual: Array, grad: Array, needs: Needs, into: Into = ()
+    job: Job,
+    x: Array,
+    y: Array,
+    scale: Array,
+    bias: Array | None,
+    residual: Array,
+    grad: Array,
+    needs: Needs,
+    into: Into = (),
 ) -> Gradients:
     launch, (x, y, scale, bias, residual, grad) = _prepared(job, x, y, scale, bias, residual, grad)
     return launch.backward(x, y, scale, bias, residual, grad, tuple(needs), into)

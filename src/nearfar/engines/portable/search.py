@@ -73,7 +73,9 @@ class _Tiles:
         is_real = indices >= 0 if lengths is None else indices < arrays.narrow(lengths, 0, *items)[:, None]
         return arrays.narrow(arrays.narrow(whole, 0, *items), 1, *rows), indices, is_real
 
-    def keys(self, items: _Span, rows: _Span, forward: Callable[..., Any] = all_pairs.forward) -> Iterator[tuple[Array, Array, Array]]:
+    def keys(
+        self, items: _Span, rows: _Span, forward: Callable[..., Any] = all_pairs.forward
+    ) -> Iterator[tuple[Array, Array, Array]]:
         """For each tile of a strip: the keys, their indices in the corpus, and which pairs count."""
         search = self.search
         x, query_indices, is_query = self._part(0, items, rows)

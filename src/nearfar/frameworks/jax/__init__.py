@@ -115,7 +115,9 @@ def real_pairs(x: Array) -> Array:
 
 def adopt_lengths(value: Any, name: str, rows: Array) -> Array:
     if not any(map(_is_traced, jax.tree.leaves(value))):
-        return jnp.asarray(numpy.adopt_lengths(np.asarray(value) if isinstance(value, jax.Array) else value, name, rows))
+        return jnp.asarray(
+            numpy.adopt_lengths(np.asarray(value) if isinstance(value, jax.Array) else value, name, rows)
+        )
     lengths = private.gathered(jnp.asarray(value))
     check_length_type(type_name(lengths.dtype), name)
     return lengths.astype(int)

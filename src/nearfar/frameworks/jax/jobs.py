@@ -84,7 +84,9 @@ class OfJob:
             (out,) = self.apply(replace(call, keep=False), operands)
             return [out] if job.residual_shape is None else [out, out]
         crossed = None if call.keep else batching.as_all_pairs(job)
-        return self._as_all_pairs(call, operands, *crossed) if crossed else bind(replace(call, operation=self), operands)
+        return (
+            self._as_all_pairs(call, operands, *crossed) if crossed else bind(replace(call, operation=self), operands)
+        )
 
     def _as_all_pairs(self, call: Call, operands: Operands, job: Job, folding: Folding) -> Sequence[Array]:
         residual = operands.fixed if self.job.pattern == "all_pairs" else None
@@ -121,7 +123,9 @@ class OfJob:
         *batch, n, d = self.job.x_shape
 
         def joined(rows: Array) -> Array:
-            return jnp.moveaxis(repeated(rows, size), 0, len(batch)).reshape(*batch, size * n, *rows.shape[len(batch) + 2 :])
+            return jnp.moveaxis(repeated(rows, size), 0, len(batch)).reshape(
+                *batch, size * n, *rows.shape[len(batch) + 2 :]
+            )
 
         def split(rows: Array, axis: int) -> Array:
             return jnp.moveaxis(rows.reshape(*rows.shape[:axis], size, n, *rows.shape[axis + 1 :]), axis, 0)

@@ -99,7 +99,9 @@ def with_derivatives(search: Search, engine: str | None, values: Array, sides: A
 
 def _jvp(search: Search, engine: str | None, primals: Any, tangents: Any) -> tuple[Array, Array]:
     values, sides, pairs = primals
-    direction = tuple(None if type(one) is SymbolicZero or one.dtype == jax.dtypes.float0 else one for one in tangents[1])
+    direction = tuple(
+        None if type(one) is SymbolicZero or one.dtype == jax.dtypes.float0 else one for one in tangents[1]
+    )
     if not is_any(direction):
         return values, jnp.zeros_like(values)
     call = Call(OfPairs(search, pairs[1].shape), engine)

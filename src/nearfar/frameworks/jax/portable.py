@@ -23,7 +23,9 @@ def _along(direction: Each, function: Callable[[Each], Any], inputs: Each) -> An
     moves = tuple(one is not None for one in direction)
 
     def of_moving(*moving: Array) -> Any:
-        return function(tuple(old if new is None else new for old, new in zip(inputs, placed(moving, moves), strict=True)))
+        return function(
+            tuple(old if new is None else new for old, new in zip(inputs, placed(moving, moves), strict=True))
+        )
 
     return jax.jvp(of_moving, needed(inputs, moves), needed(direction, moves))[1]
 
@@ -84,7 +86,9 @@ def _tiled(job: Job, call: Call, operands: Operands, forms: Sequence[Any]) -> Se
     kept = grid.out if job.pattern == "all_pairs" else (None, *grid.out)
 
     def results(tile: Tile) -> Sequence[Array]:
-        inputs, *directions = (tuple(map(tile.cut, one, grid.inputs)) for one in (operands.inputs, *operands.directions))
+        inputs, *directions = (
+            tuple(map(tile.cut, one, grid.inputs)) for one in (operands.inputs, *operands.directions)
+        )
         grad = tile.unrepeated(tile.cut(operands.grad, grid.out), grid.out) if call.needs else None
         part = Operands(inputs, tile.cut(operands.fixed, kept), grad, tuple(directions))
         return _untiled(replace(job, out_shape=shape), call, part)

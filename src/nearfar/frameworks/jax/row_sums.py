@@ -30,4 +30,6 @@ def added_to_rows(sums: Sum, rows: Array, terms: Array) -> Sum:
     # A row's sum now stands at its last term. The other terms go to distinct rows that do not exist.
     targets = jnp.where((rows != jnp.append(rows[1:], count)) & (rows < count), rows, count + places)
     new = Sum(*(one.take(rows, axis=0, mode="clip") for one in sums)).plus(terms)
-    return Sum(*(old.at[targets].set(part, mode="drop", unique_indices=True) for old, part in zip(sums, new, strict=True)))
+    return Sum(
+        *(old.at[targets].set(part, mode="drop", unique_indices=True) for old, part in zip(sums, new, strict=True))
+    )
