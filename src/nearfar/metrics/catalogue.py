@@ -24,7 +24,7 @@ def _minkowski_family(gap: gaps.Gap) -> list[Metric]:
         gaps.extreme_gap(gap, "smallest_gap", Fold.SMALLEST),
         powers.negative(gap),
         powers.below_one(gap, "p_below_one"),
-        powers.below_one(gap, "p_0.5", powers.square_root),
+        powers.below_one(gap, "p_0.5", powers.square_root, powers.steepness_at_half),
         *_above_one(gap),
     ]
 

@@ -102,7 +102,17 @@ def any_above_one(gap: Gap) -> Metric:
     return replace(general, weights=weights, slopes=slopes)
 
 
-def below_one(gap: Gap, name: str, raised: Power = to_p) -> Metric:
+def steepness(size: Value, root: Value, grad: Value, params: Params) -> Value:
+    """grad * size^(p - 1) * root^2. Either power may overflow alone, but their roots cannot."""
+    half = ops.power(size, (params.p - 1.0) * 0.5) * root
+    return half * grad * half
+
+
+def steepness_at_half(size: Value, root: Value, grad: Value, params: Params) -> Value:
+    return root * root / ops.sqrt(size) * grad
+
+
+def below_one(gap: Gap, name: str, raised: Power = to_p, steep: Callable[..., Value] = steepness) -> Metric:
     """0 < p < 1. Such powers stay in range, whereas a ratio of gaps might underflow and still count."""
 
     def terms(x: Value, y: Value, scales: Values, params: Params) -> Values:
@@ -115,13 +125,14 @@ def below_one(gap: Gap, name: str, raised: Power = to_p) -> Metric:
         return (raised(value, params),), ()
 
     def weights(grad: Value, totals: Values, scales: Values, params: Params) -> Values:
-        return grad, ops.power(totals[0], 1.0 / params.p - 1.0)
+        root = ops.power(totals[0], (1.0 / params.p - 1.0) * 0.5)
+        return grad, root * root, root
 
     def slopes(x: Value, y: Value, weights: Values, scales: Values, params: Params) -> tuple[Value, Value]:
         difference = gap(x, y, params)
         is_equal = difference == 0.0
         size = ops.where(is_equal, 1.0, ops.abs(difference))
-        slope = ops.sign(difference) * (raised(size, params) / size) * weights[1] * weights[0]
+        slope = ops.sign(difference) * steep(size, weights[2], weights[0], params)
         return slope, -slope
 
     return Metric(name, 1, terms, finish, weights, slopes, recover=recover)

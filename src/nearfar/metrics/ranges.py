@@ -17,6 +17,11 @@ def is_too_large(total: Value) -> Value:
     return total > ops.constant(total, 2.0**100, 2.0**1000)
 
 
+def has_lost_digits(distance: Value) -> Value:
+    """Whether it overflowed or is subnormal, so that no state can be recovered from it."""
+    return (distance == INFINITY) | ((distance > 0.0) & (distance < ops.constant(distance, 2.0**-126, 2.0**-1022)))
+
+
 def exact_scale(size: Value) -> Value:
     """The size itself; 1 for zero, infinity and NaN, which then behave as in the direct formula."""
     return ops.where((size > 0.0) & (size < INFINITY), size, 1.0)

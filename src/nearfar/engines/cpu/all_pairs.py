@@ -1,5 +1,6 @@
 """All pairs of rows: brings the arrays into the kernels' form, and runs the plans."""
 
+import ctypes
 import math
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
@@ -17,6 +18,11 @@ from nearfar.engines.cpu.matrices import CONDENSED, FULL, MIRRORED, Sizes
 from nearfar.engines.cpu.paired import summed_to
 from nearfar.engines.cpu.paired_layout import contiguous_strides
 from nearfar.engines.job import Array, Job, Needs, Shape
+from nearfar.engines.portable import numpy_arrays
+from nearfar.metrics.binding import bind
+from nearfar.metrics.ranges import has_lost_digits
+
+_lost_digits = bind(has_lost_digits, {"ops": numpy_arrays})
 
 
 def matrices(array: Array) -> Array:
@@ -49,6 +55,7 @@ class Launch:
         self.dense_strides = item_length * self.dtype.itemsize, m * self.dtype.itemsize
         self.forward_cycles = plans.forward_cycles(job, self.sizes)
         self.backward_cycles = plans.backward_cycles(job, self.sizes)
+        self.may_cut = plans.may_cut(job, self.sizes)
         self.forward_plan = cache(partial(plans.plan_forward, job, self.sizes))
         self.backward_plan = lru_cache(maxsize=8)(partial(plans.plan_backward, job, self.sizes))
         self.backward_kernel = cache(partial(compiled, all_pairs_backward, *self.variant))
@@ -73,6 +80,13 @@ class Launch:
     def _sums(self, shape: Shape, copies: int) -> Array:
         return (np.zeros if self.is_empty else np.empty)(shape if copies == 1 else (copies, *shape), self.dtype)
 
+    def _has_lost_digits(self, residual: Array | None) -> bool:
+        """Such a pair is summed again, from its whole rows."""
+        if isinstance(residual, int):
+            memory = ctypes.c_char * (math.prod(self.job.out_shape) * self.dtype.itemsize)
+            residual = np.frombuffer(memory.from_address(residual), self.dtype)
+        return residual is not None and bool(_lost_digits(residual).any())
+
     def backward(
         self, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: Needs, strides: Shape = ()
     ) -> tuple[Array | None, Array | None]:
@@ -80,11 +94,10 @@ class Launch:
         job, y_shape = self.job, self.job.y_shape or ()
         if self.is_large:
             refusals.check_gradients(job, job.x_shape if needs[0] else None, y_shape if needs[1] else None)
-        plan = (
-            plans.Plan(None, 0, 0)
-            if self.is_empty
-            else self.backward_plan(threads.team_size(self.backward_cycles), strides or self.dense_strides)
-        )
+        plan = plans.Plan(None, 0, 0)
+        if not self.is_empty:
+            is_cut = self.may_cut and not self._has_lost_digits(residual)
+            plan = self.backward_plan(threads.team_size(self.backward_cycles), strides or self.dense_strides, is_cut)
         dx = self._sums(job.x_shape, plan.copies[0]) if needs[0] else None
         dy = self._sums(y_shape, plan.copies[1]) if needs[1] else None
         if plan.team_size:

@@ -158,11 +158,14 @@ def _turns(sizes: Sizes, block_rows: int, block_columns: int) -> tuple[list[back
     return turns, first_column_counter, taken
 
 
-def plan_backward(job: Job, sizes: Sizes, team_size: int, grad_strides: tuple[int, ...]) -> Plan:
+def may_cut(job: Job, sizes: Sizes) -> bool:
+    """Whether backward is better off with the rows in pieces, and the metric can do without whole ones."""
+    longest = _PIECE_LENGTH * (1 if min(sizes.n, sizes.m) < _BLOCK_ROWS else 4)
+    return bool(sizes.d > longest) and not backward_blocks.reads_whole_rows(job.metric)
+
+
+def plan_backward(job: Job, sizes: Sizes, team_size: int, grad_strides: tuple[int, ...], is_cut: bool) -> Plan:
     whole, short = sizes, min(sizes.n, sizes.m)
-    is_cut = sizes.d > _PIECE_LENGTH * (1 if short < _BLOCK_ROWS else 4) and not backward_blocks.reads_whole_rows(
-        job.metric
-    )
     pieces = ceiling(sizes.d, _PIECE_LENGTH) if is_cut else 1
     sizes = sizes._replace(batches=sizes.batches * pieces, d=_PIECE_LENGTH if is_cut else sizes.d)
     slices = ceiling(sizes.d, host.lane_count(job.working_type))

@@ -7,14 +7,14 @@ weights and range, and by the careful one.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nearfar.engines.cpu import host
 from nearfar.engines.cpu.backward_product import GuardedProduct
 from nearfar.engines.cpu.backward_sides import MOST_BLOCK_ROWS, Side
 from nearfar.engines.cpu.flow import Variable, blocks, either, loop, repeat_while, when
-from nearfar.engines.cpu.folds import Range, State, store_all
-from nearfar.engines.cpu.formulas import Formulas, LaneOps
+from nearfar.engines.cpu.folds import Range, State, store_all, values
+from nearfar.engines.cpu.formulas import Formulas, LaneOps, on_lanes
 from nearfar.engines.cpu.matrices import MIRRORED, Entries, Rows, Sizes, copy_transposed, one_against_many
 from nearfar.engines.cpu.memory import Pointer, on_stack
 from nearfar.engines.cpu.registers import Operand, Register, lane_numbers, least, where, word
@@ -23,6 +23,7 @@ from nearfar.engines.cpu.tiles import find_centre, plain_readers
 from nearfar.engines.cpu.unit_rows import RowSquares
 from nearfar.metrics import angles
 from nearfar.metrics.definition import Metric, Product, Values
+from nearfar.metrics.ranges import has_lost_digits
 
 # Rows of x and of dx in registers: three quarters of them, as in the forward tile.
 TILE_ROWS = host.VECTOR_REGISTERS * 3 // 8
@@ -105,6 +106,19 @@ class Block:
             slopes = formulas.slopes_along(x, y, items[split:], items[1:split])
         return tuple(slopes if is_fast else (where(items[0] == 0.0, 0.0, slope) for slope in slopes))
 
+    def _summed_again(
+        self, recovered: tuple[Values, Values], is_lost: Register, row: Register, columns: Range
+    ) -> tuple[Values, Values]:
+        """The state of a vector of pairs, taken from the rows where the value has lost it. Such rows are whole."""
+        summed, parts = State(self.formulas, self.formulas.lanes), [Variable(one) for one in sum(recovered, ())]
+        summed.first_pass = replace(summed.first_pass, is_rare=True)
+        with when(is_lost.any(), likely=False):
+            layout = one_against_many(self.x.source[row], self.y.source.starting(columns[0]))
+            summed.fill(layout, columns[1] - columns[0], self.sizes.d, True)
+            for part, fresh in zip(parts, sum(summed.at(0), ()), strict=True):
+                part.value = where(is_lost, fresh, part.value)
+        return values(parts[: len(recovered[0])]), values(parts[len(recovered[0]) :])
+
     def _weigh(
         self, rows: Range, columns: Range, mirrored: Pointer, is_fast: bool, product: GuardedProduct | None
     ) -> list[Pointer]:
@@ -144,6 +158,11 @@ class Block:
                     (out + column + _PATCH_COLUMNS).prefetch()
                     value = _load(out + column, is_whole, mask)
                     state = formulas.recover(value)
+                    is_lost = on_lanes(has_lost_digits)(value) & (upstream.value != 0.0)
+                    if not is_fast:
+                        state = self._summed_again(state, is_lost, row, (column, least(column + lanes, right)))
+                    elif not has_product(metric):  # whose own check of range is stricter
+                        upstream.value = where(is_lost, math.nan, upstream.value)
                 items = self._items(upstream.value, summed.at(column - left) if sums_again else state, value, is_fast)
                 if product and value is not None:
                     items = (product.trusted(row - self.x.rows[0], column - self.y.rows[0], items[0], value),)
