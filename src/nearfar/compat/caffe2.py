@@ -22,6 +22,7 @@ from nearfar.engines.job import Array, Job, Shape
 from nearfar.frameworks.dispatch import Framework, adopt, remembered
 from nearfar.metrics.catalogue import Measure
 from nearfar.operators.measures import floored_measure
+from nearfar.operators.overflow import quick_or_safe
 from nearfar.operators.plans import plan_paired
 from nearfar.operators.schema import Description, Operand, described
 from nearfar.operators.schema_flops import forward_flops
@@ -190,6 +191,18 @@ def _extension(
     return is_swapped, [(head, parts[0], short), (tail, parts[1], padding)]
 
 
+def _extended_product(framework: Framework, x: Array, y: Array, parts: list[tuple[Job, Array, Array]]) -> Array:
+    """As one dot product, which stays in range where its parts do not."""
+    (job, head, short), *tails = parts
+    xp, long = framework.xp, max((reshaped(one, matrix_shape(one.shape)) for one in (x, y)), key=lambda one: one.shape)
+    short = framework.astype(short, job.working_type)
+    if tails:
+        extended = xp.concat((short, xp.broadcast_to(tails[0][2], tails[0][1].shape)), axis=1)
+    else:
+        extended = xp.broadcast_to(short, head.shape).reshape(long.shape)
+    return _value(_DOT, long, extended)
+
+
 def _restored(gradient: Array, like: Array) -> Array:
     return gradient if gradient.shape == like.shape else gradient.reshape(like.shape)
 
@@ -208,13 +221,18 @@ def dot_product_with_padding(x: Any, y: Any, pad_value: float = 0.0, replicate: 
     """`dot_product` of rows whose widths may differ, either way round.
 
     The shorter row is extended with `pad_value` or, with `replicate`, repeated whole (a b a b), for
-    which its width must divide the other. The extended array is never built.
+    which its width must divide the other.
     """
     framework, x, y = adopt(x, y)
-    parts = [framework.run(*part) for part in _extension(framework, x, y, pad_value, replicate)[1]]
-    if len(parts) == 2:
-        return parts[0] + parts[1]
-    return parts[0].sum(1) if parts[0].ndim == 2 else parts[0]
+    parts = _extension(framework, x, y, pad_value, replicate)[1]
+    if len(parts) == 1 and len(parts[0][0].out_shape) == 1:
+        return framework.run(*parts[0])
+
+    def summed() -> Array:
+        head, *tails = (framework.run(*part) for part in parts)
+        return head + tails[0] if tails else head.sum(1)
+
+    return quick_or_safe(framework, summed, lambda: _extended_product(framework, x, y, parts), x, y)
 
 
 @described(_describe_padded, *_OF_A_GRADIENT)

@@ -8,8 +8,9 @@ from nearfar.frameworks.dispatch import Framework, adopt, framework_of
 from nearfar.metrics.catalogue import PLAIN, Measure
 from nearfar.operators.dask import graphs, holds_dask
 from nearfar.operators.measures import named_measure
+from nearfar.operators.overflow import quick_or_safe
 from nearfar.operators.paired import apply_paired
-from nearfar.operators.plans import check_sets
+from nearfar.operators.plans import aligned, check_sets
 from nearfar.operators.prepared_rows import prepared_sets
 from nearfar.operators.search_blocks import BlockedSearch, DifferentiableBlocks, Sides, is_streamed
 from nearfar.operators.search_calls import Matches, Neighbours, SearchCall, adopt_lengths, for_reuse
@@ -23,6 +24,8 @@ from nearfar.operators.search_plans import (
 
 # 1.2 GB of float32 results: far more than a sensible radius gives, and less than most machines hold.
 MAX_MATCHES = 100_000_000
+# A distance may be this many times its mean, so sets with a large coordinate are shrunk until it fits too.
+_MOST_POINTS, _LARGE_COORDINATE = 2.0**32, 2.0**32
 
 
 def adopt_sides(queries: Any, corpus: Any, names: tuple[str, str]) -> tuple[Framework, Array, Array]:
@@ -136,6 +139,15 @@ def _mean_nearest(framework: Framework, measure: Measure, x: Array, y: Array, *l
     return apply_paired(PLAIN["dot"], values, weights, -1, False, None)
 
 
+def _have_large_coordinates(x: Array, y: Array) -> Array:
+    """For each batch item, but as one along an axis that broadcasts, so that scaling by it repeats no set."""
+    is_large = (abs(x) > _LARGE_COORDINATE).any(-1).any(-1) | (abs(y) > _LARGE_COORDINATE).any(-1).any(-1)
+    for axis, lengths in enumerate(zip(*aligned(tuple(x.shape[:-2]), tuple(y.shape[:-2])), strict=True)):
+        if lengths[0] != lengths[1]:
+            is_large = is_large.any(axis=axis, keepdims=True)
+    return is_large
+
+
 def chamfer(
     x: Any, y: Any, metric: str | None = "sqeuclidean", *, x_lengths: Any = None, y_lengths: Any = None, **params: Any
 ) -> Array:
@@ -147,13 +159,26 @@ def chamfer(
     measure, names = named_measure(metric, params), ("x", "y")
     check_distance(measure)
     framework, x, y = adopt_sides(x, y, names)
-    # Only so that a refusal names this function's arguments.
-    plan_search(framework, measure, (x.shape, y.shape), (x.dtype, y.dtype), framework.widest_float(x), True, names)
+    # Planned here so that a refusal names this function's arguments.
+    forms = (x.shape, y.shape), (x.dtype, y.dtype)
+    plan = plan_search(framework, measure, *forms, framework.widest_float(x), True, names)
     x_lengths = adopt_lengths(framework, x_lengths, "x_lengths", x)
     y_lengths = adopt_lengths(framework, y_lengths, "y_lengths", y)
-    x, y = prepared_sets(framework, measure, params, x, y, names)
     x, y = for_reuse(framework, x, y, names), for_reuse(framework, y, x, names)
-    there = _mean_nearest(framework, measure, x, y, x_lengths, y_lengths)
-    back = _mean_nearest(framework, measure, y, x, y_lengths, x_lengths)
-    total = there + back + math.nan if x.shape[-2] == 0 or y.shape[-2] == 0 else there + back
+
+    def both_ways(x: Array, y: Array) -> Array:
+        x, y = prepared_sets(framework, measure, params, x, y, names)
+        there = _mean_nearest(framework, measure, x, y, x_lengths, y_lengths)
+        back = _mean_nearest(framework, measure, y, x, y_lengths, x_lengths)
+        return there + back + math.nan if x.shape[-2] == 0 or y.shape[-2] == 0 else there + back
+
+    def shrunk() -> Array:
+        sides = [framework.astype(side, plan.search.working_type) for side in (x, y)]
+        is_large = _have_large_coordinates(*sides)
+        one = framework.xp.ones_like(is_large, dtype=sides[0].dtype)
+        factor = framework.xp.where(is_large, _MOST_POINTS ** (-1 / degree), one)
+        return both_ways(*(side * factor[..., None, None] for side in sides)) / factor**degree
+
+    degree = measure.metric.degree
+    total = quick_or_safe(framework, lambda: both_ways(x, y), shrunk, x, y) if degree else both_ways(x, y)
     return framework.contiguous(total)  # NumPy's sum of 0-d arrays is a scalar

@@ -19,21 +19,17 @@ from nearfar.compat.torch.norms import Dim, NormPlan, describe_vector_norm, plan
 from nearfar.compat.torch.results import autocast_dtype, written
 from nearfar.engines import choice
 from nearfar.engines.job import Array, Job, Needs, Pattern
+from nearfar.frameworks import torch as tensors
 from nearfar.frameworks.dispatch import remembered
 from nearfar.frameworks.torch.derivatives import wants_gradient
 from nearfar.frameworks.torch.kernels import kernel_for, layered
 from nearfar.frameworks.torch.private import bare_apply, is_ordinary, is_ordinary_gradient, never_compiled
 from nearfar.metrics.angles import COSINE_SIMILARITY
+from nearfar.operators.overflow import may_look
 from nearfar.operators.schema import Description, Operand, Spec, described
 
 # The kernels divide by eps, which stays in range from this up to 1.
 _LEAST_EPS = 1e-37
-
-
-def _may_overflow(x: Tensor, norms: Tensor) -> bool:
-    """Only the CPU engine's ordinary tensors can be asked without a wait or a graph break."""
-    can_ask = not is_dynamo_compiling() and x.is_cpu and choice.chosen.name != "portable" and is_ordinary(x, None)
-    return not can_ask or bool(norms.isinf().any())
 
 
 def _divided(x: Tensor, plan: NormPlan, eps: float) -> Array:
@@ -41,7 +37,7 @@ def _divided(x: Tensor, plan: NormPlan, eps: float) -> Array:
     if x.dtype in HALVES:  # in which the norm might overflow, eps would vanish, and the gradient be rounded twice
         x, plan = x.float(), plan_norm(x.shape, torch.float32, plan.job.params.p, plan.job.axes, True, None)
     norms = unrounded_norm(x, plan)
-    if _may_overflow(x, norms):
+    if not may_look(tensors, x) or norms.isinf().any():
         # A vector whose norm overflows is shrunk first. What that flushes to zero is zero in the result too.
         x = x * torch.ones_like(norms, dtype=plan.dtype).masked_fill(norms.isinf(), torch.finfo(plan.dtype).tiny)
         norms = unrounded_norm(x, plan)

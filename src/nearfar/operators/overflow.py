@@ -1,0 +1,26 @@
+"""For operators that combine several kernels' results, any of which may overflow although the answer fits."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from nearfar.engines.choice import chosen
+from nearfar.engines.job import Array
+from nearfar.engines.refusals import is_on_host
+from nearfar.frameworks.dispatch import Framework
+
+
+def may_look(framework: Framework, x: Array) -> bool:
+    """Only the CPU engine's concrete arrays can be asked without a wait or a broken trace."""
+    return framework.is_concrete(x) and chosen.name != "portable" and is_on_host(x)
+
+
+def quick_or_safe(framework: Framework, quick: Callable[[], Array], safe: Callable[[], Array], *inputs: Array) -> Array:
+    """The quick result where it can be seen to be finite, and otherwise the safe one."""
+    with framework.arrays.quiet():
+        if not all(may_look(framework, one) for one in inputs):
+            return safe()
+        out = quick()
+        if np.isfinite(framework.known_values(framework.arrays.detach(out))).all():
+            return out
+        return framework.xp.where(framework.xp.isfinite(out), out, safe())
