@@ -20,6 +20,7 @@ from nearfar.compat.rows import (
 )
 from nearfar.engines.job import Array, Job, Shape
 from nearfar.frameworks.dispatch import Framework, adopt, remembered
+from nearfar.frameworks.replay import replayed
 from nearfar.metrics.catalogue import Measure
 from nearfar.operators.measures import floored_measure
 from nearfar.operators.overflow import quick_or_safe
@@ -88,6 +89,7 @@ _OF_A_GRADIENT = ("x", "y", "grad"), ("dx", "dy")
 
 
 @described(partial(_describe, _SQUARED_L2))
+@replayed
 def squared_l2_distance(x: Any, y: Any) -> Array:
     """Half the sum of each row's squared differences."""
     return _value(_SQUARED_L2, x, y)
@@ -100,6 +102,7 @@ def squared_l2_distance_gradient(x: Any, y: Any, grad: Any) -> Gradients:
 
 
 @described(partial(_describe, _L1))
+@replayed
 def l1_distance(x: Any, y: Any) -> Array:
     """The sum of each row's absolute differences."""
     return _value(_L1, x, y)
@@ -112,6 +115,7 @@ def l1_distance_gradient(x: Any, y: Any, grad: Any) -> Gradients:
 
 
 @described(partial(_describe, _DOT))
+@replayed
 def dot_product(x: Any, y: Any) -> Array:
     """The dot product of each row of `x` and the same row of `y`."""
     return _value(_DOT, x, y)
@@ -124,6 +128,7 @@ def dot_product_gradient(x: Any, y: Any, grad: Any) -> Gradients:
 
 
 @described(partial(_describe, _COSINE))
+@replayed
 def cosine_similarity(x: Any, y: Any) -> Array:
     """The cosine similarity of matched rows, with each squared norm floored at 1e-12."""
     return _value(_COSINE, x, y)

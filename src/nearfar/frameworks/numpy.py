@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections.abc import Hashable
 from functools import partial
 from typing import Any, cast
 
@@ -15,6 +16,7 @@ from nearfar.engines.portable import numpy_arrays
 from nearfar.engines.search import Search
 from nearfar.frameworks.adoption import adopt as adopt
 from nearfar.frameworks.caching import is_compiling
+from nearfar.frameworks.replay import REPLAYERS, Replay, noted
 from nearfar.frameworks.searching import Preparations, check_length_type
 
 NAME = "NumPy"
@@ -71,7 +73,24 @@ def run(job: Job, *inputs: Array | None) -> Array:
     if is_compiling():  # it takes up NumPy code too, and would go on to read the engine
         return sys.modules["torch"].compiler.disable(run)(job, *inputs)
     pattern: Any = pattern_module(chosen.name, job.pattern)
-    return pattern.forward(job, *inputs, False)[0]
+    return noted(job, inputs, pattern.forward(job, *inputs, False)[0])
+
+
+class _Replayer:
+    def form(self, x: Array, y: Array | None) -> Hashable:
+        return (
+            (x.shape, x.strides, x.dtype) if y is None else (x.shape, y.shape, x.strides, y.strides, x.dtype, y.dtype)
+        )
+
+    def replay(self, job: Job, x: Array, y: Array | None) -> Replay:
+        pattern: Any = pattern_module(chosen.name, job.pattern)
+        is_dense = x.flags.c_contiguous and (y is None or y.flags.c_contiguous)
+        launch = is_dense and chosen.name != "portable" and pattern.by_address(job)
+        forward = launch.forward if launch else partial(pattern.forward, job)
+        return lambda x, y: forward(x, y, False)[0]
+
+
+REPLAYERS[np.ndarray] = _Replayer()
 
 
 def run_keeping(job: Job, x: Array, y: Array | None) -> tuple[Array, Array | None]:

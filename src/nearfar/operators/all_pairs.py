@@ -4,6 +4,7 @@ from typing import Any
 
 from nearfar.engines.job import Array
 from nearfar.frameworks.dispatch import adopt, framework_of, led_by
+from nearfar.frameworks.replay import replayed
 from nearfar.operators.dask import graphs, holds_dask
 from nearfar.operators.measures import named_measure
 from nearfar.operators.plans import plan_all_pairs
@@ -28,6 +29,7 @@ def _all_pairs(metric: str | None, params: dict[str, Any], x: Any, y: Any, conde
     return plan.run(framework, x, y)
 
 
+@replayed
 def cdist(x: Any, y: Any = None, metric: str | None = None, *, dtype: Any = None, **params: Any) -> Array:
     """The distance or similarity of every row of `x` (..., n, d) to every row of `y` (..., m, d).
 
@@ -39,6 +41,7 @@ def cdist(x: Any, y: Any = None, metric: str | None = None, *, dtype: Any = None
     return _all_pairs(metric, params, x, y, False, dtype)
 
 
+@replayed
 def pdist(x: Any, metric: str | None = None, *, dtype: Any = None, **params: Any) -> Array:
     """The entries of `cdist(x)` above its diagonal, row by row: (..., n, d) -> (..., n(n-1)/2)."""
     return _all_pairs(metric, params, x, None, True, dtype)

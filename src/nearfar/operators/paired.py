@@ -2,17 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any, TypeAlias
 
-from numpy import ndarray
-
-from nearfar.engines.job import Array, Job, Shape
-from nearfar.frameworks import numpy
-from nearfar.frameworks.adoption import is_readable
-from nearfar.frameworks.caching import REMEMBERED_CALLS
+from nearfar.engines.job import Array, Shape
 from nearfar.frameworks.dispatch import adopt, framework_of, led_by
 from nearfar.frameworks.folding import Rearrangement
+from nearfar.frameworks.replay import replayed
 from nearfar.metrics.catalogue import Measure
 from nearfar.operators.dask import graphs, holds_dask
 from nearfar.operators.measures import named_measure, norm_measure
@@ -25,20 +20,7 @@ Axis: TypeAlias = int | Sequence[int] | None
 _COSINE_SIMILARITY = named_measure("cosine_similarity", {})
 
 
-@lru_cache(REMEMBERED_CALLS)
-def _bare_job(measure: Measure, x: Shape, y: Shape, x_dtype: Any, y_dtype: Any, axis: Any) -> Job | None:
-    """The job of a call on NumPy arrays, if there is nothing else to do before or after it."""
-    if not (is_readable(x_dtype) and is_readable(y_dtype)):
-        return None
-    plan = plan_paired(numpy, measure, x, y, x_dtype, y_dtype, axis, False, None, "float64")
-    return plan.job if plan.folding is None else None
-
-
 def apply_paired(measure: Measure, x: Any, y: Any, axis: Axis, keepdims: bool, dtype: Any) -> Array:
-    # For one pair of embeddings the general route takes twice as long as the kernel.
-    is_usual = type(x) is type(y) is ndarray and type(axis) is int and dtype is None and not keepdims
-    if is_usual and (job := _bare_job(measure, x.shape, y.shape, x.dtype, y.dtype, axis)):
-        return numpy.run(job, x, y)
     framework, x, y = adopt(x, y)
     widest = framework.widest_float(x)
     plan = plan_paired(framework, measure, x.shape, y.shape, x.dtype, y.dtype, axis, keepdims, dtype, widest)
@@ -65,6 +47,7 @@ def _prepared_paired(
     return apply_paired(measure, prepare(x), prepare(y), -1, False, dtype).reshape(plan.shape)
 
 
+@replayed
 def paired(
     x: Any,
     y: Any,
@@ -88,6 +71,7 @@ def paired(
     return apply_paired(measure, x, y, axis, keepdims, dtype)
 
 
+@replayed
 def cosine_similarity(x: Any, y: Any, axis: Axis = -1, *, keepdims: bool = False, dtype: Any = None) -> Array:
     """The cosine of the angle between matched vectors, in [-1, 1]; 0 if either is the zero vector."""
     if holds_dask(x, y):
@@ -95,6 +79,7 @@ def cosine_similarity(x: Any, y: Any, axis: Axis = -1, *, keepdims: bool = False
     return apply_paired(_COSINE_SIMILARITY, x, y, axis, keepdims, dtype)
 
 
+@replayed
 def vector_norm(x: Any, p: float = 2, axis: Axis = None, *, keepdims: bool = False, dtype: Any = None) -> Array:
     """The p-norm over one axis, several, or by default all.
 

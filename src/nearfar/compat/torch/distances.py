@@ -15,6 +15,7 @@ from nearfar.compat.torch.results import describe, finished
 from nearfar.engines.job import Shape
 from nearfar.frameworks import torch as framework
 from nearfar.frameworks.dispatch import remembered
+from nearfar.frameworks.replay import replayed
 from nearfar.metrics.catalogue import Measure
 from nearfar.operators.measures import floored_measure, norm_measure
 from nearfar.operators.plans import Plan, plan_all_pairs, plan_paired
@@ -82,6 +83,7 @@ def _describe_cosine(x1: Operand, x2: Operand, dim: int, eps: float, axis: int |
 
 
 @described(_describe_cosine, ("x1", "x2"))
+@replayed
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8, *, axis: int | None = None) -> Tensor:
     """`torch.nn.functional.cosine_similarity`: along `dim` of the broadcast inputs, each norm floored at `eps`."""
     check_pair(x1, x2)
@@ -127,6 +129,7 @@ def _describe_pairwise(x1: Operand, x2: Operand, p: float, eps: float, keepdim: 
 
 
 @described(_describe_pairwise, ("x1", "x2"))
+@replayed
 def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
     """`torch.nn.functional.pairwise_distance`: the p-norm of x1 - x2 + eps along the last axis."""
     check_tensor(x1, "x1")
@@ -166,6 +169,7 @@ def _describe_cdist(x1: Operand, x2: Operand, p: float, compute_mode: str) -> De
 
 
 @described(_describe_cdist, ("x1", "x2"))
+@replayed
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_for_euclid_dist_if_necessary") -> Tensor:
     """`torch.cdist`: the p-norm distance of every pair of rows. Each `compute_mode` gives the accurate result."""
     check_pair(x1, x2)
@@ -187,6 +191,7 @@ def _describe_pdist(input: Operand, p: float) -> Description:
 
 
 @described(_describe_pdist, ("input",))
+@replayed
 def pdist(input: Tensor, p: float = 2) -> Tensor:
     """`torch.nn.functional.pdist`: the p-norm distances between rows, as the condensed upper triangle."""
     check_tensor(input, "input")

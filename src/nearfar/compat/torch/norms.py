@@ -13,6 +13,7 @@ from nearfar.compat.torch.results import finished, written
 from nearfar.engines.job import Array, Job, Shape
 from nearfar.frameworks import torch as framework
 from nearfar.frameworks.dispatch import remembered
+from nearfar.frameworks.replay import replayed
 from nearfar.operators import paired
 from nearfar.operators.measures import norm_measure
 from nearfar.operators.plans import plan_paired
@@ -87,6 +88,7 @@ def describe_vector_norm(x: Operand, ord: Any, dim: Dim, keepdim: bool, dtype: A
 
 
 @described(describe_vector_norm, ("x",))
+@replayed
 def vector_norm(
     x: Tensor,
     ord: float = 2,
@@ -125,6 +127,7 @@ def _describe_norm(input: Operand, p: Any, dim: Dim, keepdim: bool, out: Any, dt
 
 
 @described(_describe_norm, ("input",))
+@replayed
 def norm(
     input: Tensor,
     p: float | str | None = "fro",

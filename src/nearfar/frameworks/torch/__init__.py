@@ -17,7 +17,8 @@ from torch.masked import MaskedTensor
 from nearfar.engines.choice import chosen
 from nearfar.engines.job import Array, Job, Needs
 from nearfar.engines.portable import torch_arrays
-from nearfar.frameworks.torch import eager
+from nearfar.frameworks.replay import REPLAYERS, noted
+from nearfar.frameworks.torch import eager, replayer
 from nearfar.frameworks.torch.derivatives import wants_gradient
 from nearfar.frameworks.torch.kernels import check_devices
 from nearfar.frameworks.torch.kernels import type_name as type_name
@@ -36,6 +37,8 @@ TAKES_NUMPY = False
 xp = torch
 as_one: Any = partial
 arrays: Any = torch_arrays
+
+REPLAYERS[torch.Tensor] = REPLAYERS[torch.nn.Parameter] = replayer
 
 
 def adopt(value: Any, name: str) -> Array:
@@ -76,7 +79,7 @@ def known_values(x: Array, waits: bool = True) -> Array | None:
 
 
 def run(job: Job, *inputs: Array | None) -> Array:
-    return eager.forward(job, chosen.name, inputs, False)[0]
+    return noted(job, inputs, eager.forward(job, chosen.name, inputs, False)[0])
 
 
 def run_keeping(job: Job, x: Array, y: Array | None) -> tuple[Array, Array | None]:

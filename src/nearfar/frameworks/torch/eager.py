@@ -21,6 +21,10 @@ def forward(job: Job, engine: str | None, inputs: Inputs, keep: bool) -> tuple[A
         return compiled.forward(job, engine, inputs, keep)
     if not is_ordinary(*inputs) or (kernel := kernel_for(job, engine, *inputs)) is None:
         return derivatives.forward(job, engine, inputs, keep)
+    return on_ordinary(kernel, job, engine, inputs, keep)
+
+
+def on_ordinary(kernel: Any, job: Job, engine: str | None, inputs: Inputs, keep: bool) -> tuple[Array, Array | None]:
     if not wants_gradient(*inputs):
         return kernel.forward(job, *inputs, keep)  # type: ignore[no-any-return]
     call: list[Any] = [kernel, job, engine]
