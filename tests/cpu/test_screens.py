@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from nearfar.engines.cpu import host, search, threads
 from nearfar.engines.cpu.search import corpora, plans, scan, tree
 from nearfar.engines.search import Search
-from nearfar.metrics.catalogue import resolve
+from nearfar.metrics.catalogue import PLAIN
 
 # A huge saving keeps a screen from giving up, and none makes it give up halfway.
 METHODS = {
@@ -71,7 +71,7 @@ def test_a_screen_never_drops_a_true_neighbour(method, metric, dtype, data):
     k, scale = data.draw(st.sampled_from([1, 3, 20, 200])), data.draw(st.sampled_from([1, 1, 1e-22, 1e19]))
     with np.errstate(over="ignore"):
         queries, corpus = ((scale * draw(random, (batches, rows, d))).astype(dtype) for rows in (n, m))
-    measure, is_self, team_size = resolve(metric), data.draw(st.booleans()), data.draw(st.sampled_from([1, 5]))
+    measure, is_self, team_size = PLAIN[metric], data.draw(st.booleans()), data.draw(st.sampled_from([1, 5]))
     job = Search(measure.metric, measure.params, dtype, dtype, dtype, excludes_self=is_self)
     arrays = corpus[:, :n] if is_self else queries, corpus, None, random.integers(m // 2, m + 1, batches)
 
@@ -86,10 +86,37 @@ def test_a_screen_never_drops_a_true_neighbour(method, metric, dtype, data):
 
 
 def test_radius_tries_again_when_its_first_room_is_too_small(monkeypatch):
-    measure, rows = resolve("euclidean"), np.arange(300, dtype=np.float32).reshape(1, -1, 1)
+    measure, rows = PLAIN["euclidean"], np.arange(300, dtype=np.float32).reshape(1, -1, 1)
     monkeypatch.setattr(search, "_FIRST_CAPACITY", 100)
     job = Search(measure.metric, measure.params, "float32", "float32", "float32", excludes_self=True)
     values, indices, offsets = search.radius(job, rows, rows, None, None, 1.0, 10**6)
     assert offsets.tolist() == [0, *range(1, 598, 2), 598]
     assert indices.tolist() == [j for i in range(300) for j in (i - 1, i + 1) if 0 <= j < 300]
     assert (values == 1).all()
+
+
+@pytest.mark.skipif(not host.MULTIPLIES_BYTES, reason="no byte screen")
+@pytest.mark.parametrize("k", [1, 5, 70])
+def test_a_wrong_guess_is_found_out(monkeypatch, k):
+    """Rounding doubles the first rows' products, and hides most of the later rows', which are larger."""
+    random, query = np.random.default_rng(k), np.float32(np.arange(1024) > 0)
+    corpus = np.float32(
+        np.concatenate([random.uniform(0.51, 0.52, 80), random.uniform(0.47, 0.48, 80)])[:, None] * query
+    )
+    corpus[:, 0], corpus[80:, 1] = 127, 100  # the first makes each row's scale 1
+    job = Search(PLAIN["dot"].metric, PLAIN["dot"].params, "float32", "float32", "float32")
+    monkeypatch.setattr(plans, "choose", lambda *_: METHODS["byte tiles"])
+    indices = search.knn(job, np.tile(query, (1, 3, 1)), corpus[None], None, None, k)[1]
+    assert indices.tolist() == [[np.argsort(-corpus[:, 2], kind="stable")[80:][:k].tolist()] * 3]
+
+
+@pytest.mark.parametrize("m", [1, 6, 7, 96, 97, 103, 1536, 1537, 5000])
+def test_the_passes_meet_every_row_once_and_keep_ties_in_order(monkeypatch, m):
+    """Far to near, in runs of equal rows that span several passes."""
+    distances = np.float32((m - 1 - np.arange(m)) // 200)
+    job = Search(PLAIN["euclidean"].metric, PLAIN["euclidean"].params, "float32", "float32", "float32")
+    for method in (plans.Method(scan.scan_many, None, 1), METHODS["singly"]):
+        monkeypatch.setattr(plans, "choose", lambda *_, method=method: method)
+        for k in (1, 3, m):
+            indices = search.knn(job, np.zeros((1, 2, 1), np.float32), distances[None, :, None], None, None, k)[1]
+            assert indices[0, 1, :m].tolist() == np.argsort(distances, kind="stable")[:k].tolist()

@@ -9,7 +9,7 @@ from nearfar.engines.cpu import host
 from nearfar.engines.cpu.costs import cycles_per_vector
 from nearfar.engines.cpu.matrices import Sizes
 from nearfar.engines.cpu.search import byte_products, corpora, scan, tree
-from nearfar.engines.cpu.search.candidates import LISTING_CYCLES, PAIR_CYCLES, VECTOR_CYCLES
+from nearfar.engines.cpu.search.candidates import LISTING_CYCLES, PAIR_CYCLES, VECTOR_CYCLES, WAITING_ITEMS
 from nearfar.engines.cpu.search.quantised import Factors
 from nearfar.engines.cpu.search.screens import BYTE_PANEL, MOST_QUERIES, STREAMED_ROWS, panel_steps
 from nearfar.engines.cpu.search.selection import MOST_SORTED
@@ -30,6 +30,10 @@ _TASKS_PER_THREAD, _AMPLE_QUERIES = 4, 128
 _LONGEST_SLICE = 1 << 30
 # What a screen that fails at once may add to the cost of searching without it.
 _WASTED_SHARE = 0.15
+# What rounding two rows to bytes adds to the bound on their product, as a share of their norms' product.
+_BYTE_ERROR = 0.026
+# Candidates that one query may keep waiting.
+_MOST_WAITING = 1 << 14
 
 
 class Method(NamedTuple):
@@ -59,10 +63,13 @@ def _keeping_cycles(m: int, k: int) -> float:
 
 
 def _candidate_cycles(search: Search, m: int, d: int, k: int) -> float:
-    """For one query on ordinary data, where a byte's rounding lets through more rows as d grows."""
+    """For one query on normal data, where the rows in doubt are a longer tail of the same bell curve."""
     pair = PAIR_CYCLES + d / host.lane_count(search.working_type) * VECTOR_CYCLES
-    doubtful = 1 + d / 64
-    return (_records(m, k) + STRIP_ROWS + k * doubtful) * pair + _records(m, k) * doubtful * LISTING_CYCLES
+    # In standard deviations of the scores: roughly the k-th best, and the least that its bound lets through.
+    kept = max(math.sqrt(2 * math.log(max(m / k, 1))) - 0.7, 0)
+    passing = max(kept - _BYTE_ERROR * math.sqrt(d), 0)
+    doubtful = math.exp((kept**2 - passing**2) / 2)
+    return doubtful * (k * pair + (_records(m, k) + STRIP_ROWS) * LISTING_CYCLES)
 
 
 @lru_cache(maxsize=1024)
@@ -138,7 +145,7 @@ def plan(search: Search, method: Method, sizes: Sizes, result_k: int, team_size:
     slices = max(ceiling(m, slice_rows), 1)
 
     has_screen = search.screens and not is_tree and method.kernel is not scan.scan_many
-    waiting = min(max(slice_rows // 32, 16), 256 + 16 * k, 4096) if has_screen else 0
+    waiting = min(slice_rows + 1, 128 + 6 * k + 32 * min(k, 16), _MOST_WAITING) if has_screen else 0
     kept_pitch = 0 if k == 1 else rounded(k if k <= MOST_SORTED else min(2 * k, m), lanes)
     credit = _candidate_cycles(search, slice_rows, d, k) + _WASTED_SHARE * slice_rows * method.saving
     work = Work(
@@ -159,16 +166,15 @@ def plan(search: Search, method: Method, sizes: Sizes, result_k: int, team_size:
     )
     padded, packs = rounded(task_queries, BYTE_PANEL), not (is_few or is_tree)
     overrun, in_bytes = lanes * panel_rows(search.working_type) * item, method.prepare is corpora.quantised
+    best = *[(padded + lanes) * item] * 2, *[(kept_pitch * task_queries + 1) * item] * 2, task_queries * 8
     scratch = Scratch(
         *scratch_offsets(
-            *[(padded + lanes) * item] * 2,
-            *[(kept_pitch * task_queries + 1) * item] * 2,
-            task_queries * 8,
+            *best,
+            scratch_offsets(*best)[-1] if method.kernel is not scan.scan_many and not is_tree else 0,
             8 * (task_queries * (waiting + (STREAMED_ROWS if is_few else STRIP_ROWS)) + 4 * lanes),
-            padded * item,
+            (padded + lanes) * item,
             task_queries * 8,
-            task_queries * waiting * item,
-            task_queries * waiting * 4,
+            task_queries * waiting * WAITING_ITEMS * item,
             packs * strip_slots(search.working_type) * d * item + overrun,
             packs * rounded(task_queries, panel_rows(search.working_type)) * d * item + overrun,
             (strip_slots(search.working_type) + padded) * item,

@@ -57,6 +57,18 @@ def score_bound(estimated: Register, query: Factors, row: Factors) -> Register:
     return bound
 
 
+def score_guess(
+    formulas: Formulas, scores: tuple[Register, Register], query: Factors, row: Factors, share: Register
+) -> Register:
+    """At most the `least_score` of the row's cost, if the estimate errs by at most this share of what it can."""
+    estimated, bound = scores
+    slack = (query.half_square + row.half_square) * (4 * SLACK)
+    if formulas.metric.product is Product.ANGLE:
+        slack += 32 * bounds.UNIT_ROUNDOFF[formulas.working_type]
+    guess: Register = estimated - (bound - estimated) * share - slack
+    return guess
+
+
 def least_score(formulas: Formulas, cost: Register, half_square: Register) -> Register:
     """A row with a lower score than this has a higher cost, as the direct formula computes it."""
     metric, tolerance = formulas.metric, bounds.VALUE_TOLERANCE[formulas.working_type]

@@ -1,11 +1,10 @@
-"""The kernels that go through a whole slice of the corpus, in order.
+"""The kernels that go through a whole slice of the corpus.
 
 Each starts with its screen, if it has one, and finishes without it once the candidates have cost
 more than the screen has saved. Many queries then go on with the direct tile, and a few by working
 out every pair.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from nearfar.engines.cpu.direct import Direct
@@ -13,7 +12,7 @@ from nearfar.engines.cpu.flow import Variable, either, loop, repeat_while, true_
 from nearfar.engines.cpu.folds import Range
 from nearfar.engines.cpu.kernel import Call
 from nearfar.engines.cpu.memory import on_stack
-from nearfar.engines.cpu.registers import Register, lane_numbers, least, most, where
+from nearfar.engines.cpu.registers import Register, constant, lane_numbers, least, most, where
 from nearfar.engines.cpu.search.candidates import Candidates
 from nearfar.engines.cpu.search.order import Entry
 from nearfar.engines.cpu.search.quantised import Parts
@@ -22,6 +21,9 @@ from nearfar.engines.cpu.search.selection import selection_for
 from nearfar.engines.cpu.search.tasks import Context, Task
 from nearfar.engines.cpu.team import checkpoint
 from nearfar.engines.cpu.tiles import STRIP_ROWS, Panels, Tiles, panel_rows, strip_slots
+
+# Each pass over the corpus takes 2^4 times as many strips as the last.
+_PASS_BITS = 4
 
 
 class _EveryPair:
@@ -66,7 +68,9 @@ class _DirectTiles:
         keys, suspect_key = on_stack(selection.keys.type_name, STRIP_ROWS, lanes), ~selection.keys.missing
         for first in loop(0, task.count, lanes):
             bar = Entry((selection.bars.keys + first).load(), (selection.bars.indices + first).load())
-            best, best_row = Variable(bar.key), Variable(bar.row)
+            # A row that ties with the bar comes before it if its whole strip does.
+            limit = bar.key + where(bar.row > selection.narrow(top), bar.key.like(1), 0)
+            best, best_row = Variable(limit), Variable(bar.row)
             own = selection.narrow(lane_numbers(lanes)) + selection.narrow(
                 least(most(task.own_row_of_first + first, -lanes), task.rows)
             )
@@ -76,20 +80,17 @@ class _DirectTiles:
                 key = where(suspect, suspect_key, selection.keys.of(values))
                 key = where(own == selection.narrow(row), selection.keys.missing, key)
                 (keys + (row - top) * lanes).store(key)
-                # Rows come in order, so one that ties with the bar comes after it.
                 best_row.value, best.value = (
                     where(key < best.value, selection.narrow(row), best_row.value),
                     least(key, best.value),
                 )
-            is_settled = selection.keeps_one & ~((best.value == suspect_key) & (best.value < bar.key)).any()
+            is_settled = selection.keeps_one & ~((best.value == suspect_key) & (best.value < limit)).any()
             with either(is_settled) as (at_once, one_by_one):
                 with at_once:
-                    (selection.bars.keys + first).store(best.value)
+                    (selection.bars.keys + first).store(where(best.value < limit, best.value, bar.key))
                     (selection.bars.indices + first).store(best_row.value)
-                with one_by_one, when((best.value < bar.key).any(), likely=False):
-                    for row, lane in true_lanes_of(
-                        [(keys + row * lanes).load() < bar.key for row in range(STRIP_ROWS)]
-                    ):
+                with one_by_one, when((best.value < limit).any(), likely=False):
+                    for row, lane in true_lanes_of([(keys + row * lanes).load() < limit for row in range(STRIP_ROWS)]):
                         key = keys[row * lanes + lane]
                         with when(top + row < bottom), either(key == suspect_key) as (suspected, trusted):
                             with suspected:
@@ -98,29 +99,62 @@ class _DirectTiles:
                                 selection.offer(first + lane, Entry(key, selection.narrow(top + row)))
 
 
+class _Order:
+    """Strips in passes: ..., every 256th, every 16th, and then the rest, which is most of them and nearly in order.
+
+    A pass starts with bars from all over the corpus, so few of its rows beat them even if each beats the last.
+    """
+
+    def __init__(self, rows: Register, step: int) -> None:
+        self.rows, self.step, self.count = rows, step, (rows + step - 1) // step
+        widest = constant(1) << (63 - most(self.count - 1, 1).apply_counting("ctlz")) // _PASS_BITS * _PASS_BITS
+        self._strip, self._stride = Variable(0), Variable(where(rows > 0, widest, 0))
+
+    def has_more(self) -> Register:
+        more: Register = self._stride.value > 0
+        return more
+
+    def take(self) -> Range:
+        top, stride = self._strip.value * self.step, self._stride.value
+        strip = self._strip.value + stride
+        strip += where(strip & ((stride << _PASS_BITS) - 1) == 0, stride, 0)  # an earlier pass has had it
+        self._stride.value = where(strip < self.count, stride, stride >> _PASS_BITS)
+        self._strip.value = where(strip < self.count, strip, self._stride.value)
+        return top, least(top + self.step, self.rows)
+
+
+def _go_through(candidates: Candidates, step: int, screen: Screen | None, plain: Any, screens: Register) -> None:
+    """Stops early if the screen has misjudged."""
+    task, order = candidates.task, _Order(candidates.task.rows, step)
+    rows_done, is_screening = Variable(0), Variable(screens)
+    candidates.clear()
+    for _ in repeat_while(lambda: order.has_more() & candidates.selection.is_open() & ~candidates.has_misjudged.value):
+        rows, gives_up = order.take(), Variable(task.rows < 0)
+        rows_done.value += step
+        with either(is_screening.value) as (screened, unscreened):
+            with screened:
+                if screen:
+                    checkpoint(task.count * step * candidates.context.sizes.d)
+                    screen.sift(candidates, rows)
+                    gives_up.value = candidates.is_costing_more(rows_done.value)
+            with unscreened:
+                plain.sift(candidates, rows)
+        candidates.settle(gives_up.value | ~order.has_more())
+        is_screening.value &= ~gives_up.value
+
+
 def _scan(context: Context, step: int, screen_kind: Any, plain_kind: Any) -> None:
+    # After one misjudgement a thread's guesses allow for the worst, and after a second it does not screen.
+    misjudgements = Variable(0)
     for task in context.tasks():
         selection, plain = selection_for(context, task), plain_kind(context, task)
-        screen: Screen | None = screen_kind and screen_kind(context, task)
-        candidates = Candidates(selection, screen.threshold if screen else None)
-        top, is_screening = Variable(0), Variable(context.work.screens != 0)
-        for _ in repeat_while(_more_rows(top, task, candidates)):
-            rows, gives_up = (top.value, least(top.value + step, task.rows)), Variable(task.rows < 0)
-            with either(is_screening.value) as (screened, unscreened):
-                with screened:
-                    if screen:
-                        checkpoint(task.count * step * context.sizes.d)
-                        screen.sift(candidates, rows)
-                        gives_up.value = candidates.is_costing_more(rows[1])
-                with unscreened:
-                    plain.sift(candidates, rows)
-            candidates.settle(gives_up.value | (rows[1] == task.rows))
-            top.value, is_screening.value = rows[1], is_screening.value & ~gives_up.value
+        screen: Screen | None = screen_kind and screen_kind(context, task, lambda: misjudgements.value > 0)
+        candidates, is_done = Candidates(selection, screen.threshold if screen else None), Variable(task.rows < 0)
+        for _ in repeat_while(lambda is_done=is_done: ~is_done.value):  # type: ignore[misc]
+            _go_through(candidates, step, screen, plain, (context.work.screens != 0) & (misjudgements.value < 2))
+            is_done.value = ~candidates.has_misjudged.value
+            misjudgements.value += where(is_done.value, 0, 1)
         selection.close()
-
-
-def _more_rows(top: Variable, task: Task, candidates: Candidates) -> Callable[[], Register]:
-    return lambda: (top.value < task.rows) & candidates.selection.is_open()
 
 
 def scan_few(call: Call, *variant: Any) -> None:

@@ -4,20 +4,28 @@ import itertools
 import operator
 from collections.abc import Callable
 from functools import reduce
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from nearfar.engines import bounds
 from nearfar.engines.cpu import host
-from nearfar.engines.cpu.flow import Variable, blocks, either, loop, true_lanes, true_lanes_of, when
+from nearfar.engines.cpu.flow import Variable, blocks, either, loop, set_bits, true_lanes, true_lanes_of, when
 from nearfar.engines.cpu.folds import Range, State, load_all
 from nearfar.engines.cpu.formulas import MERGES, Formulas, LaneOps
 from nearfar.engines.cpu.matrices import Rows, one_against_many
 from nearfar.engines.cpu.memory import Pointer, lanes_of, on_stack
-from nearfar.engines.cpu.registers import Operand, Register, first_lanes, where
+from nearfar.engines.cpu.registers import Operand, Register, first_lanes, most, where
 from nearfar.engines.cpu.search import byte_products
 from nearfar.engines.cpu.search.byte_products import WORDS, add_products, no_sums, widened_sums
 from nearfar.engines.cpu.search.candidates import Candidates, screening_margin
-from nearfar.engines.cpu.search.quantised import QUERY, Factors, Quantiser, estimate, least_score, score_bound
+from nearfar.engines.cpu.search.quantised import (
+    QUERY,
+    Factors,
+    Quantiser,
+    estimate,
+    least_score,
+    score_bound,
+    score_guess,
+)
 from nearfar.engines.cpu.search.tasks import Context, Task
 from nearfar.engines.cpu.shuffles import fold_each, fold_lanes
 from nearfar.engines.cpu.tiles import PANEL_VECTORS, STRIP_ROWS
@@ -29,6 +37,10 @@ STREAMED_ROWS = 64
 BYTE_PANEL = PANEL_VECTORS * WORDS
 MOST_QUERIES = 256
 CHUNK_WORDS = byte_products.CHUNK // 4
+# The errors of d roundings seldom add up to more than this many times 1 / sqrt(d) of the most that they can.
+_LIKELY_ERROR = 4.0
+
+IsWary: TypeAlias = Callable[[], Register]  # whether guesses must allow for the largest error
 
 
 class Screen(Protocol):
@@ -38,12 +50,12 @@ class Screen(Protocol):
 
 
 def _list_rows(candidates: Candidates, query: Register, first: Register, mask: Register, *scores: Register) -> None:
-    """From the bounds and estimates of a vector of rows."""
+    """From the bounds and guesses of a vector of rows."""
     passing = ~(scores[0] < candidates.thresholds[query]) & mask
     with when(passing.any(), likely=False):
-        bound, estimate = (lanes_of(one, candidates.context.variant.working_type) for one in scores)
+        bound, guess = (lanes_of(one, candidates.context.variant.working_type) for one in scores)
         for lane in true_lanes(passing):
-            candidates.add(query, first + lane, bound[lane], estimate[lane])
+            candidates.add(query, first + lane, bound[lane], guess[lane])
 
 
 class Singly:
@@ -52,7 +64,7 @@ class Singly:
     It and the direct formula are each within the tolerance of the truth. The score is minus the cost.
     """
 
-    def __init__(self, context: Context, task: Task) -> None:
+    def __init__(self, context: Context, task: Task, is_wary: IsWary) -> None:
         self.context, self.task = context, task
 
     def threshold(self, query: Register, cost: Register) -> Operand:
@@ -90,12 +102,14 @@ class Singly:
                 one_against_many(task.queries[query], task.corpus.starting(rows[0])), count, self.context.sizes.d
             )
             for first in loop(0, count, formulas.lanes):
+                bound, score = self._scores(state, first)
                 _list_rows(
                     candidates,
                     query,
                     rows[0] + first,
                     first_lanes(count - first, formulas.lanes),
-                    *self._scores(state, first),
+                    bound,
+                    score - (bound - score),
                 )
 
 
@@ -107,8 +121,10 @@ def panel_steps(d: Operand) -> Operand:
 class _Bytes:
     """What the screens on a quantised corpus share. See `quantised` for the bound."""
 
-    def __init__(self, context: Context, task: Task) -> None:
+    def __init__(self, context: Context, task: Task, is_wary: IsWary) -> None:
         self.context, self.task, (parts,) = context, task, context.more
+        length = context.sizes.d.cast("sitofp", context.formulas.zero.element)
+        self._is_wary, self._likely_share = is_wary, LaneOps.minimum(_LIKELY_ERROR / LaneOps.sqrt(length), 1.0)
         buffer, first = (
             context.call.arrays[2].holding(context.variant.working_type),
             task.batch * context.sizes.m + task.first_row,
@@ -123,6 +139,11 @@ class _Bytes:
         for place, factor in zip(self.factors, factors, strict=True):
             place[query] = factor
 
+    def scores(self, estimated: Register, query: Factors, row: Factors) -> tuple[Register, Register]:
+        """The bound and the guess."""
+        bound, share = score_bound(estimated, query, row), where(self._is_wary(), 1.0, self._likely_share)
+        return bound, score_guess(self.context.formulas, (estimated, bound), query, row, share)
+
     def threshold(self, query: Register, cost: Register) -> Register:
         return least_score(self.context.formulas, cost, Factors(*self.factors).half_square[query])
 
@@ -130,8 +151,8 @@ class _Bytes:
 class ByteRows(_Bytes):
     """For a few queries: the lanes run along each row. A row's last vector reads on, into the query's zeros."""
 
-    def __init__(self, context: Context, task: Task) -> None:
-        super().__init__(context, task)
+    def __init__(self, context: Context, task: Task, is_wary: IsWary) -> None:
+        super().__init__(context, task, is_wary)
         self.length = (context.sizes.d + host.VECTOR_BYTES - 1) & -host.VECTOR_BYTES
         self.queries = Rows(context.scratch("query_bytes", "int32"), self.length + host.VECTOR_BYTES)
         for query in loop(0, task.count):
@@ -161,19 +182,21 @@ class ByteRows(_Bytes):
                 products.store(fold_each([(unfolded + i * WORDS).load() for i in range(WORDS)], operator.add))
                 for row in loop(first, last, lanes):
                     of_rows = Factors(*load_all(self.row_factors, row))
-                    guess = estimate((products + (row - first)).load(lanes=lanes), factors, of_rows)
-                    scores = score_bound(guess, factors, of_rows), guess
+                    estimated = estimate((products + (row - first)).load(lanes=lanes), factors, of_rows)
+                    scores = self.scores(estimated, factors, of_rows)
                     _list_rows(candidates, query, row, first_lanes(last - row, lanes), *scores)
 
 
 class ByteTiles(_Bytes):
     """For many queries: they lie in panels, and each word of a strip of corpus rows is spread over the lanes."""
 
-    def __init__(self, context: Context, task: Task) -> None:
-        super().__init__(context, task)
+    def __init__(self, context: Context, task: Task, is_wary: IsWary) -> None:
+        super().__init__(context, task, is_wary)
         self.words, self.steps = (context.sizes.d + 3) // 4, panel_steps(context.sizes.d)
         self.panels = context.scratch("query_bytes", "int32")
         row = on_stack("int32", byte_products.LONGEST_ROW // 4 + WORDS)
+        for place in self.factors:  # stale bits in the spare lanes could be subnormal, and slow
+            (place + (most(task.count - 1, 0) & -context.formulas.lanes)).store(context.formulas.zero)
         for query in loop(0, task.count):
             self.quantise_query(query, row)
             column = self._panel(query) + query % BYTE_PANEL
@@ -218,30 +241,49 @@ class ByteTiles(_Bytes):
                                 widened_sums(total.value) if is_first else widened_sums(total.value) + place.load()
                             )
 
+    def _estimates(self, products: Pointer, query: Register, rows: list[Factors]) -> tuple[Factors, list[Register]]:
+        """A vector of queries' factors, and their estimates for each row of the strip."""
+        factors, lanes = Factors(*load_all(self.factors, query)), self.context.formulas.lanes
+        found = [(products + (row * MOST_QUERIES + query)).load(lanes=lanes) for row in range(STRIP_ROWS)]
+        return factors, [estimate(each, factors, row) for each, row in zip(found, rows, strict=True)]
+
+    def _hopeful(self, candidates: Candidates, products: Pointer, top: Register) -> Register:
+        """A bit for each vector of queries, by a test that gives every row the largest errors in the strip.
+
+        Past the last row or query the factors hold anything, which can only make it pass more.
+        """
+        lanes, rows, bits = self.context.formulas.lanes, self._strip_factors(top), Variable(0)
+        strip = ((place + top).load(lanes=1 << (STRIP_ROWS - 1).bit_length()) for place in self.row_factors)
+        worst = Factors(*(fold_lanes(LaneOps.abs(part), MERGES[Fold.LARGEST]).first() for part in strip))
+        for query in loop(0, self.task.count, lanes):
+            factors, estimates = self._estimates(products, query, rows)
+            best = reduce(lambda first, second: where(first > second, first, second), reversed(estimates))
+            passes = ~(score_bound(best, factors, worst) < (candidates.thresholds + query).load())
+            bits.value |= where(passes.any(), 1, 0) << query // lanes
+        hopeful: Register = bits.value
+        return hopeful
+
     def sift(self, candidates: Candidates, rows: Range) -> None:
         formulas, count, (top, bottom) = self.context.formulas, self.task.count, rows
         lanes, products = formulas.lanes, on_stack("int32", STRIP_ROWS, MOST_QUERIES)
         for query in loop(0, count, BYTE_PANEL):
             self._multiply(top, query, products)
-        # Past the last row these hold anything, which can only make the first test pass more.
-        rows_factors = self._strip_factors(top)
-        strip = ((place + top).load(lanes=1 << (STRIP_ROWS - 1).bit_length()) for place in self.row_factors)
-        # That test is cheaper, as it gives every row the largest errors in the strip.
-        worst = Factors(*(fold_lanes(LaneOps.abs(part), MERGES[Fold.LARGEST]).first() for part in strip))
-        for query in loop(0, count, lanes):
-            factors, threshold = Factors(*load_all(self.factors, query)), (candidates.thresholds + query).load()
-            found = [(products + (row * MOST_QUERIES + query)).load(lanes=lanes) for row in range(STRIP_ROWS)]
-            estimates = [estimate(*pair) for pair in zip(found, itertools.repeat(factors), rows_factors)]
-            best = reduce(lambda first, second: where(first > second, first, second), reversed(estimates))
-            is_real = first_lanes(count - query, lanes)
-            with when((~(score_bound(best, factors, worst) < threshold) & is_real).any(), likely=False):
-                scores = on_stack(formulas.working_type, 2, STRIP_ROWS, lanes)
-                highest = [
-                    score_bound(*pair) for pair in zip(estimates, itertools.repeat(factors), self._strip_factors(top))
-                ]
-                for place, score in enumerate(highest + estimates):
-                    (scores + place * lanes).store(score)
-                for row, lane in true_lanes_of([~(bound < threshold) & is_real for bound in highest]):
-                    with when(top + row < bottom):
-                        at = row * lanes + lane
-                        candidates.add(query + lane, top + row, scores[at], scores[at + STRIP_ROWS * lanes])
+        estimated = on_stack(formulas.working_type, STRIP_ROWS, lanes)
+        for vector in set_bits(self._hopeful(candidates, products, top)):
+            query, of_rows = vector * lanes, self._strip_factors(top)
+            factors, estimates = self._estimates(products, query, of_rows)
+            threshold, is_real = (candidates.thresholds + query).load(), first_lanes(count - query, lanes)
+            passing = [
+                ~(score_bound(each, factors, row) < threshold) & is_real
+                for each, row in zip(estimates, of_rows, strict=True)
+            ]
+            for row, each in enumerate(estimates):
+                (estimated + row * lanes).store(each)
+            for row, lane in true_lanes_of(passing):
+                with when(top + row < bottom):
+                    scores = self.scores(
+                        estimated[row * lanes + lane],
+                        Factors(*(place[query + lane] for place in self.factors)),
+                        Factors(*(place[top + row] for place in self.row_factors)),
+                    )
+                    candidates.add(query + lane, top + row, *scores)

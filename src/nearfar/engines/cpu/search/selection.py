@@ -17,45 +17,52 @@ _GATHERED = 256
 MOST_SORTED = 64
 
 
-class Nearest:
-    """Result arrays: values and indices, (batch, query, slice, k). With k = 1 the bar is all that is kept."""
+class Best:
+    """Each query's k first entries so far, in the scratch that lies `shift` bytes on. With k = 1 that is the bar."""
 
-    def __init__(self, context: Context, task: Task) -> None:
-        self.context, self.task, self.k = context, task, context.work.k
-        self.keys = Keys(context.variant.working_type, context.variant.metric.is_similarity)
-        self.bars = Slots(
-            context.scratch("bar_keys", self.keys.type_name), context.scratch("bar_rows", self.keys.type_name)
-        )
+    def __init__(self, context: Context, task: Task, is_similarity: bool, shift: Operand = 0) -> None:
+        self.context, self.task, self.k, self._shift = context, task, context.work.k, shift
+        self.keys = Keys(context.variant.working_type, is_similarity)
+        self.bars, self._piled = self._slots("bar", 0), context.scratch("piled", "int64").moved(shift)
         self._word = self.bars[0].key.element
         self.keeps_one: Register = self.k == 1
-        missing = constant(self.keys.missing, self._word)
-        self._set_bars(missing)
-        self._piled = context.scratch("piled", "int64")
-        for query in loop(0, where(self.keeps_one, 0, task.count)):
-            self._fill(self._kept(query), where(self.k <= MOST_SORTED, self.k, 0), missing)
-            self._piled[query] = 0
+
+    def _slots(self, name: str, start: Operand) -> Slots:
+        parts = (self.context.scratch(f"{name}_{part}", self.keys.type_name) for part in ("keys", "rows"))
+        return Slots(*(part.moved(self._shift) + start for part in parts))
+
+    def _kept(self, query: Operand) -> Slots:
+        return self._slots("kept", query * self.context.work.kept_pitch)
 
     def _fill(self, slots: Slots, count: Operand, key: Register) -> None:
+        """With entries that another is before exactly if its key is less."""
         lanes = self.context.formulas.lanes
         for place in loop(0, count, lanes):
             (slots.keys + place).store(key.spread(lanes))
-            (slots.indices + place).store(key.like(self.keys.missing).spread(lanes))
+            (slots.indices + place).store(key.like(0).spread(lanes))
 
     def _set_bars(self, key: Register) -> None:
         """Nothing passes those of the spare lanes after the last query."""
         self._fill(self.bars, self.task.count, key)
-        (self.bars.keys + self.task.count).store(key.like(~self.keys.missing).spread(self.context.formulas.lanes))
+        self._fill(self._slots("bar", self.task.count), 1, key.like(~self.keys.missing))
+
+    def clear(self) -> None:
+        missing = constant(self.keys.missing, self._word)
+        self._set_bars(missing)
+        for query in loop(0, where(self.keeps_one, 0, self.task.count)):
+            self._fill(self._kept(query), where(self.k <= MOST_SORTED, self.k, 0), missing)
+            self._piled[query] = 0
 
     def narrow(self, index: Register) -> Register:
         """An index, or a vector of them, as wide as a key."""
         return index.cast("sext" if index.element.width < self._word.width else "trunc", self._word)
 
-    def _kept(self, query: Operand) -> Slots:
-        start = query * self.context.work.kept_pitch
-        return Slots(*(self.context.scratch(part, self.keys.type_name) + start for part in ("kept_keys", "kept_rows")))
-
-    def bar(self, query: Operand) -> Entry:
-        return self.bars[query]
+    def tighten(self, query: Register) -> None:
+        """A pile's bar lags behind its k-th entry until this cuts the pile back."""
+        kept, count = self._kept(query), self._piled[query]
+        with when((self.k > MOST_SORTED) & (count >= self.k)):
+            kept.arrange((0, count), (self.k - 1, self.k))
+            self.bars[query], self._piled[query] = kept[self.k - 1], self.k
 
     def _take(self, query: Register, entry: Entry) -> None:
         kept = self._kept(query)
@@ -69,16 +76,22 @@ class Nearest:
                 count = self._piled[query]
                 kept[count], self._piled[query] = entry, count + 1
                 with when(count + 1 == 2 * self.k, likely=False):
-                    kept.arrange((0, 2 * self.k), (self.k - 1, self.k))
-                    self.bars[query], self._piled[query] = kept[self.k - 1], self.k
+                    self.tighten(query)
 
     def offer(self, query: Register, entry: Entry) -> None:
-        with when(entry.is_before(self.bar(query))):
+        with when(entry.is_before(self.bars[query])):
             self._take(query, entry)
+
+
+class Nearest(Best):
+    """Result arrays: values and indices, (batch, query, slice, k)."""
+
+    def __init__(self, context: Context, task: Task) -> None:
+        super().__init__(context, task, context.variant.metric.is_similarity)
 
     def offer_lanes(self, query: Register, entries: Entry, wanted: Register) -> None:
         """A vector of rows for one query."""
-        wanted &= entries.is_before(self.bar(query))
+        wanted &= entries.is_before(self.bars[query])
         with when(wanted.any()):
             best = fold_lanes(where(wanted, entries.key, self.keys.missing), least)
             keys, rows = (lanes_of(part, self.keys.type_name) for part in entries)
@@ -115,15 +128,13 @@ class Within(Nearest):
     def __init__(self, context: Context, task: Task) -> None:
         super().__init__(context, task)
         self.keeps_one = self.k == 0
-        # An entry is before this bar exactly if its key is less, and the next key is beyond the radius.
-        self._set_bars(self.keys.of(context.call.guard(context.variant.working_type)) + 1)
         self._values = on_stack(context.variant.working_type, _GATHERED)
         self._rows, self._queries = on_stack("int64", _GATHERED), on_stack("int64", _GATHERED)
         self._count = Variable(0)
 
-    def bar(self, query: Operand) -> Entry:
-        key = self.bars.keys[query]
-        return Entry(key, key.like(0))
+    def clear(self) -> None:
+        """The next key is beyond the radius."""
+        self._set_bars(self.keys.of(self.context.call.guard(self.context.variant.working_type)) + 1)
 
     def _take(self, query: Register, entry: Entry) -> None:
         task, count = self.task, self._count.value

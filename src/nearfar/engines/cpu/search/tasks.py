@@ -50,11 +50,11 @@ class Scratch(NamedTuple):
     kept_keys: Operand
     kept_rows: Operand
     piled: Operand
+    guesses: Operand  # the same five again
     ready: Operand
     thresholds: Operand
     waiting_counts: Operand
-    waiting_bounds: Operand
-    waiting_rows: Operand
+    waiting: Operand
     strips: Operand
     panels: Operand
     squares: Operand

@@ -176,7 +176,7 @@ class _Walk:
         """Push the children that may matter, the nearest last."""
         selection, lanes = self.selection, self.formulas.lanes
         entries = Entry(selection.keys.of(self._bounds(node)), self._rows(self.least_rows + node * lanes))
-        wanted = entries.is_before(selection.bar(self.query)) & (entries.row != NO_ROW)
+        wanted = entries.is_before(selection.bars[self.query]) & (entries.row != NO_ROW)
         with when(wanted.any()):
             is_nearest = wanted & (entries.key == fold_lanes(where(wanted, entries.key, selection.keys.missing), least))
             nearest, first = is_nearest.lane_bits().apply_counting("cttz"), self.first_children[node]
@@ -207,7 +207,7 @@ class _Walk:
             self.depth.value -= 1
             child = self.children[self.depth.value]
             with (
-                when(self.stack[self.depth.value].is_before(self.selection.bar(self.query))),
+                when(self.stack[self.depth.value].is_before(self.selection.bars[self.query])),
                 either(child < 0) as (leaf, node),
             ):
                 with leaf:
@@ -221,6 +221,7 @@ def walk_tree(call: Call, *variant: Any) -> None:
     context = Context(call, variant, Tree)
     for task in context.tasks():
         candidates = Candidates(selection_for(context, task))
+        candidates.clear()
         for query in loop(0, where(task.rows > 0, task.count, 0)):
             with when(candidates.selection.is_open()):
                 _Walk(candidates, query).run()
