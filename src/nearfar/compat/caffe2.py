@@ -186,7 +186,7 @@ def _extension(
     if len(jobs) == 1:
         return is_swapped, [(jobs[0], reshaped(long, jobs[0].x_shape), reshaped(short, jobs[0].y_shape or ()))]
     xp, (head, tail), width = framework.xp, jobs, short.shape[1]
-    padding = xp.full(tail.y_shape, pad_value, dtype=getattr(xp, tail.working_type), device=x.device)
+    padding = xp.full(tail.y_shape, pad_value, dtype=getattr(xp, tail.working_type), device=framework.device(x))
     # The gradient of a tensor's split is one concatenation; that of two slices is two zero arrays and their sum.
     parts = (
         long.split_with_sizes((width, tail.x_shape[1]), 1)

@@ -17,6 +17,7 @@ from nearfar.engines.cpu.kernel import compiled, kept_property, scratch_array
 from nearfar.engines.cpu.matrices import CONDENSED, FULL, MIRRORED, Sizes
 from nearfar.engines.cpu.paired import summed_to
 from nearfar.engines.cpu.paired_layout import contiguous_strides
+from nearfar.engines.cpu.results import Into, result_array
 from nearfar.engines.job import Array, Job, Needs, Shape
 from nearfar.engines.portable import numpy_arrays
 from nearfar.metrics.binding import bind
@@ -64,10 +65,10 @@ class Launch:
     def forward_kernel(self) -> Callable[..., None]:
         return compiled(all_pairs_forward, *self.variant)
 
-    def forward(self, x: Array, y: Array | None, keep: bool) -> tuple[Array, Array | None]:
+    def forward(self, x: Array, y: Array | None, keep: bool, into: Into = ()) -> tuple[Array, Array | None]:
         if self.is_large:
             refusals.check_result(self.job, keep)
-        out, y = np.empty(self.job.out_shape, self.dtype), x if y is None else y
+        out, y = result_array(into, 0, self.job.out_shape, self.dtype), x if y is None else y
         if out.size:
             plan = self.forward_plan(threads.team_size(self.forward_cycles))
             scratch = scratch_array(plan.team_size, plan.scratch_bytes)
@@ -77,8 +78,10 @@ class Launch:
                 threads.run(self.forward_kernel, plan.team_size, 0, plan.encoded, x, y, out, scratch, None, None, None)
         return out, out if keep and self.job.metric.recover else None
 
-    def _sums(self, shape: Shape, copies: int) -> Array:
-        return (np.zeros if self.is_empty else np.empty)(shape if copies == 1 else (copies, *shape), self.dtype)
+    def _sums(self, into: Into, place: int, shape: Shape, copies: int) -> Array:
+        if self.is_empty:
+            return np.zeros(shape, self.dtype)
+        return result_array(into, place, shape if copies == 1 else (copies, *shape), self.dtype)
 
     def _has_lost_digits(self, residual: Array | None) -> bool:
         """Such a pair is summed again, from its whole rows."""
@@ -88,7 +91,14 @@ class Launch:
         return residual is not None and bool(_lost_digits(residual).any())
 
     def backward(
-        self, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: Needs, strides: Shape = ()
+        self,
+        x: Array,
+        y: Array | None,
+        residual: Array | None,
+        grad: Array,
+        needs: Needs,
+        strides: Shape = (),
+        into: Into = (),
     ) -> tuple[Array | None, Array | None]:
         """`residual` is C-contiguous, and so is `grad` unless its batch and row `strides` are given."""
         job, y_shape = self.job, self.job.y_shape or ()
@@ -98,8 +108,8 @@ class Launch:
         if not self.is_empty:
             is_cut = self.may_cut and not self._has_lost_digits(residual)
             plan = self.backward_plan(threads.team_size(self.backward_cycles), strides or self.dense_strides, is_cut)
-        dx = self._sums(job.x_shape, plan.copies[0]) if needs[0] else None
-        dy = self._sums(y_shape, plan.copies[1]) if needs[1] else None
+        dx = self._sums(into, 0, job.x_shape, plan.copies[0]) if needs[0] else None
+        dy = self._sums(into, 1, y_shape, plan.copies[1]) if needs[1] else None
         if plan.team_size:
             kernel = self.backward_kernel((True, True) if y is None else needs)
             arrays = (x, x, grad, residual, dx, dx) if y is None else (x, y, grad, residual, dx, dy)
@@ -134,15 +144,15 @@ def _prepared(job: Job, x: Array, y: Array | None) -> tuple[Launch, Array, Array
     return _launch(job, x.strides, (x if y is None else y).strides), x, y
 
 
-def forward(job: Job, x: Array, y: Array | None, keep: bool) -> tuple[Array, Array | None]:
+def forward(job: Job, x: Array, y: Array | None, keep: bool, into: Into = ()) -> tuple[Array, Array | None]:
     launch, x, y = _prepared(job, x, y)
-    return launch.forward(x, y, keep)
+    return launch.forward(x, y, keep, into)
 
 
 def backward(
-    job: Job, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: Needs
+    job: Job, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: Needs, into: Into = ()
 ) -> tuple[Array | None, Array | None]:
     launch, x, y = _prepared(job, x, y)
     grad = matrices(grad[..., None, :] if job.condensed else grad)
     residual = None if residual is None else np.ascontiguousarray(residual)
-    return launch.backward(x, y, residual, grad, (needs[0], needs[1]), outer_strides(grad.strides))
+    return launch.backward(x, y, residual, grad, (needs[0], needs[1]), outer_strides(grad.strides), into)

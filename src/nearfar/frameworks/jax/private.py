@@ -1,4 +1,4 @@
-"""All that is used of JAX's experimental and internal interfaces. `tests/jax/test_private.py` holds it to this."""
+"""All that is used of JAX's experimental and internal interfaces. `tests/jax/test_jax_runtime.py` keeps it so."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
