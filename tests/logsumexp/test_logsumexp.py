@@ -11,6 +11,7 @@ from scipy import special
 from scipy.spatial import distance
 
 import nearfar as nf
+from nearfar.operators import logsumexp_plans
 from nearfar.testing import FITTED_METRICS, about, cases, to_float64, type_of
 from nearfar.testing.dtypes import HALVES, rounded
 from nearfar.testing.logsumexp import LOGSUMEXP, LOGSUMEXP_OF_FOUR
@@ -44,6 +45,17 @@ def test_the_reference_agrees_with_scipy_and_with_autograd():
 @pytest.mark.parametrize("case", cases([OPERATOR], variants=["dot"]), ids=str)
 def test_broadcasts_and_empty_sets(case):
     case.check_samples()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_batch_that_repeats_much_is_done_in_halves(backend, dtype, monkeypatch):
+    monkeypatch.setattr(logsumexp_plans, "_SPARE_ITEMS", 0)
+    for x, y, bias in [
+        ((13, 9), (11, 2, 9), ()),
+        ((2, 1, 5, 9), (7, 9), (3, 1, 11, 7)),
+        ((9, 8, 9), (5, 1, 2, 9), (1, 2)),
+    ]:
+        backend.check(OPERATOR, *normal(x, y, (), bias), dtype=dtype, metric="euclidean")
 
 
 @pytest.mark.parametrize("case", cases([OPERATOR], ["float32"], needs_gradients=True), ids=str)

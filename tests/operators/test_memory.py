@@ -42,6 +42,8 @@ WORK = {
     "pdist": ("pdist", [(1200, 512)], {}, 3),
     "outer broadcast": ("cosine_similarity", [(3000, 1, 256), (1, 3000, 256)], {}, 4),
     "shared batch": ("cdist", [(2048, 512), (256, 2, 512)], {}, 2),
+    "logsumexp": ("logsumexp", [(20_000, 3), (20_000, 3)], {"metric": "dot", "scale": 1}, 4),
+    "logsumexp of shared queries": ("logsumexp", [(512, 512), (256, 2, 512)], {"metric": "dot", "scale": 1}, 2),
 }
 
 

@@ -17,6 +17,8 @@ from nearfar.operators.result_types import resolve_types
 Form: TypeAlias = tuple[Shape, Any]  # an array's shape and dtype
 
 _LARGEST = {name: float(np.finfo(name).max) for name in ("float32", "float64")}
+# A repeated side has a gradient for each repeat. Up to this many items, those are not worth splitting a call for.
+_SPARE_ITEMS = 1 << 20
 
 
 def as_number(value: Any, name: str) -> float | None:
@@ -47,16 +49,37 @@ def _spread(framework: Framework, array: Array, shape: Shape) -> Array:
     return array if array.shape == shape else framework.xp.broadcast_to(array, shape)
 
 
+def _cut(array: Array | None, axis: int, part: slice) -> Array:
+    """Along an axis counted from the last, unless the array broadcasts there."""
+    if array is None or array.ndim < -axis or array.shape[axis] == 1:
+        return array
+    return array[(..., part, *[slice(None)] * (-axis - 1))]
+
+
 @dataclass(frozen=True, slots=True)
 class LogSumExpPlan:
     """Batch axes that only x has become more of its rows. Along any other, what lacks it is repeated as a view."""
 
+    measure: Measure
     job: Job
     shape: Shape
     folding: tuple[Rearrangement, Rearrangement] | None  # for x and the result
     repeats: bool  # whether x or y lacks some of the job's batch axes
+    halved: int | None  # a batch axis, from the last, along which repeats would make the gradients too large
+
+    def _in_halves(self, framework: Framework, axis: int, x: Array, y: Array, scale: Array, bias: Array) -> Array:
+        job, middle, results = self.job, self.shape[axis - 1] // 2, []
+        x, y = framework.astype(x, job.x_type), framework.astype(y, job.y_type or "")
+        for half in (slice(middle), slice(middle, None)):
+            x_part, y_part, bias_part = _cut(x, axis - 2, half), _cut(y, axis - 2, half), _cut(bias, axis - 1, half)
+            forms: Any = (None if one is None else (one.shape, one.dtype) for one in (x_part, y_part, None, bias_part))
+            plan = plan_logsumexp(framework, self.measure, *forms, job.working_type)
+            results.append(plan.run(framework, x_part, y_part, scale, bias_part))
+        return framework.xp.concatenate(results, axis - 1)
 
     def run(self, framework: Framework, x: Array, y: Array, scale: Array, bias: Array | None) -> Array:
+        if self.halved is not None:
+            return self._in_halves(framework, self.halved, x, y, scale, bias)
         job, y_shape = self.job, self.job.y_shape or ()
         if self.folding:
             x = self.folding[0].apply(framework.permute, x)
@@ -102,6 +125,7 @@ def plan_logsumexp(
     own = [axis for axis in range(rank) if y_batch[axis] != whole[axis]]
     rows = n * math.prod([whole[axis] for axis in own])
     x_kept = tuple(1 if axis in own else x_batch[axis] for axis in range(rank))
+    y_kept = aligned(y_shape[:-2], y_batch)[0]
     if own:
         order = (*(axis for axis in range(rank) if axis not in own), *own, rank)
         back = tuple(order.index(axis) for axis in range(rank + 1))
@@ -109,7 +133,11 @@ def plan_logsumexp(
         folding = for_x, Rearrangement(tuple((*whole, n)[axis] for axis in order), back, (*whole, n))
     # What is repeated goes in the working type, so that only the sum of its gradient's parts is rounded.
     x_type = x_type if x_kept == y_batch else working_type
-    y_type = y_type if aligned(y_shape[:-2], y_batch)[0] == y_batch else working_type
+    y_type = y_type if y_kept == y_batch else working_type
     shapes = (*y_batch, rows, d), (*y_batch, m, d)
     job = Job("logsumexp", measure.metric, measure.params, *shapes, x_type, y_type, working_type, (*y_batch, rows))
-    return LogSumExpPlan(job, (*whole, n), folding, not x_shape[:-2] == y_shape[:-2] == y_batch)
+    repeated = [axis for axis in range(rank) if x_kept[axis] != y_batch[axis] or y_kept[axis] != y_batch[axis]]
+    given = math.prod(x_shape) + math.prod(y_shape) + math.prod(bias_shape) + math.prod(job.out_shape)
+    is_large = repeated and math.prod(shapes[0]) + math.prod(shapes[1]) > 2 * given + _SPARE_ITEMS
+    halved = repeated[0] - rank if is_large else None
+    return LogSumExpPlan(measure, job, (*whole, n), folding, not x_shape[:-2] == y_shape[:-2] == y_batch, halved)

@@ -20,6 +20,8 @@ _LONGEST_SIDE, _THIN_BYTES = 1024, 128 << 10
 # Blocks for the threads to share, as long as each has this much work and is not mostly packing.
 _SHARED_BLOCKS, _LEAST_BLOCK_CYCLES, _LEAST_SIDE = 16, 40_000, 96
 _TASKS_PER_THREAD = 6
+# Scratch for all threads together, beyond the size of the inputs: enough for 64 unless rows are very long.
+_SCRATCH_BYTES = 400 << 20
 # Cycles to take a vector of values through the exponential, and for each row of a block.
 _VECTOR_CYCLES, _ROW_CYCLES = 8, 40
 
@@ -77,6 +79,8 @@ def _plan(job: Job, sizes: Sizes, team_size: int, kernels: tuple[int, int], is_b
         (threads.COUNTERS + max(plan.counters for plan in plans)) * wide,
         max(plan.scratch_bytes for plan in plans) + host.CACHE_LINE,
     )
+    input_bytes = sizes.batches * (sizes.n + sizes.m) * sizes.d * item
+    team_size = max(1, min(team_size, (_SCRATCH_BYTES + input_bytes) // offsets[-1]))
     strips = sizes.batches * row_blocks
     if is_backward:
         span_blocks, tasks, counters = 1, strips * column_blocks, sizes.batches * (row_blocks + column_blocks)
