@@ -5,6 +5,7 @@ import inspect
 import pickle
 from decimal import Decimal
 from fractions import Fraction
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -192,6 +193,35 @@ def test_the_labels_of_a_series_are_those_of_its_coordinates():
         nf.pdist([frame.iloc[0], frame.iloc[1, ::-1]])
 
 
+@pytest.mark.parametrize("name", ["w", "V", "VI"])
+def test_a_labelled_parameter_must_agree_with_the_columns(name):
+    frame = pd.DataFrame(CLEAN**2, columns=["a", "b"])
+    metric, value = {"w": (None, frame.std()), "V": ("seuclidean", frame.var()), "VI": ("mahalanobis", frame.cov())}[
+        name
+    ]
+    calls = [
+        partial(nf.pdist, frame),
+        partial(nf.cdist, CLEAN, frame),
+        partial(nf.paired, frame, CLEAN),
+        partial(nf.knn, frame, frame, k=1),
+        partial(nf.chamfer, frame, frame),
+        partial(nf.logsumexp, frame, frame, scale=-1),
+        partial(nf.Index, frame),
+    ]
+    with nf.engine("portable"):
+        same(nf.pdist(frame, metric, **{name: value}), nf.pdist(CLEAN**2, metric, **{name: value.to_numpy()}))
+    for call in calls:
+        with pytest.raises(ValueError, match=f"{name} and the features must have the same labels"):
+            call(metric=metric, **{name: value[["b", "a"]]})
+
+
+def test_arrow_tables_must_agree_too():
+    table = pytest.importorskip("pyarrow").table({"a": CLEAN[:, 0], "b": CLEAN[:, 1]})
+    same(nf.paired(table, table), np.zeros(3))
+    with pytest.raises(ValueError, match="put them in one order"):
+        nf.paired(table, table.select(["b", "a"]))
+
+
 def test_columns_without_names_go_by_position():
     named, numbered = pd.DataFrame(CLEAN, columns=["a", "b"]), pd.DataFrame(CLEAN)
     for x, y in ((named, numbered), (pl.DataFrame(CLEAN), named), (numbered, pl.DataFrame(CLEAN))):
@@ -228,6 +258,9 @@ def test_sparse_and_masked_arrays_are_refused_in_every_argument(make, cause):
         ("y_lengths", lambda lengths: nf.chamfer(*torch.ones(2, 1, 3, 2), y_lengths=lengths)),
         ("grad", lambda grad: caffe2.dot_product_gradient(CLEAN, CLEAN, grad)),
         ("x_norm", lambda norm: paddle.cos_sim_grad(CLEAN, CLEAN, column, norm, column, column)),
+        ("w", lambda w: nf.pdist(CLEAN, w=w)),
+        ("VI", lambda VI: nf.Index(CLEAN, "mahalanobis", VI=VI)),
+        ("bias", lambda bias: nf.logsumexp(CLEAN, CLEAN, None, scale=1, bias=bias)),
         ("x", nf.schema(nf.pdist).infer),
     ]
     for name, call in calls:
@@ -241,6 +274,8 @@ def test_sparse_and_masked_arrays_are_refused_in_every_argument(make, cause):
 
 
 def test_a_masked_scalar_is_not_read_as_its_hidden_value():
+    with pytest.raises(TypeError, match="scale must be a plain array, got a masked one"):
+        nf.logsumexp(CLEAN, CLEAN, None, scale=np.ma.array(1.0, mask=True))
     with pytest.raises(TypeError, match="r must be one real number, got masked"):
         nf.radius(CLEAN, r=np.ma.masked)
     with pytest.raises(TypeError, match="k must be an integer, got masked"):

@@ -68,6 +68,7 @@ class _Fitted:
         self._validate_params()
         metric, params = self._effective_metric()
         rows = self._rows(X, is_fit=True)
+        frames.check_parameter_labels(params, (X,))
         self._index, self._fitted_rows = Index(rows, metric, **params), rows
         self.effective_metric_, self.effective_metric_params_ = metric, params
         self.n_samples_fit_ = self._n_features_out = len(rows)

@@ -80,7 +80,7 @@ def _converted(value: Any, name: str) -> Array:
     check_dense(value, name)
     if frames.is_labelled(value):
         return frames.as_array(value, name, adopt)
-    if isinstance(value, _NESTS) and value and frames.is_labelled(value[0]):
+    if isinstance(value, _NESTS) and any(map(frames.is_labelled, {type(row): row for row in value}.values())):
         value = _labelled_rows(value, name)
     try:
         return np.asarray(value)
@@ -115,7 +115,7 @@ def _from_objects(objects: Array, name: str) -> Array:
         return rows.reshape((*objects.shape, *rows.shape[1:]))
     check_dense(items, name)
     missing = {type(None), type(getattr(sys.modules.get("pandas"), "NA", None))}
-    strangers = {kind for kind in kinds - missing if not issubclass(kind, _NUMBERS)}
+    strangers = {kind for kind in kinds - missing if not issubclass(kind, _NUMBERS) or kind is np.timedelta64}
     if objects.ndim == 0 and kinds & (strangers | missing):
         raise TypeError(f"{name} must be a dense array of numbers, got {type(items[0]).__name__}")
     if strangers:

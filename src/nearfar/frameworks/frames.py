@@ -90,12 +90,12 @@ def _polars_column(column: Any, name: str) -> Array:
     return column.to_numpy()
 
 
-def labels_of(value: Any, adopted: Array) -> Labels:
-    """Those of the last axis."""
+def labels_of(value: Any, adopted: Array = None) -> Labels:
+    """Those of the last axis, which a series of vectors does not have. An Arrow table has its column names."""
     kind = _kind_of(value)
-    if kind == "pandas series" and adopted.ndim == 1:
-        return value.index
-    return value.columns if kind.endswith("frame") else None
+    if kind == "pandas series":
+        return value.index if adopted is None or adopted.ndim == 1 else None
+    return value.columns if kind.endswith("frame") else getattr(value, "column_names", None)
 
 
 def _comparable(labels: Labels) -> list[Any]:
@@ -123,3 +123,11 @@ def check_labels(first: Labels, second: Labels, names: tuple[str, str]) -> None:
         f"{names[0]} and {names[1]} must have the same labels in the same order, got {list(first)[place]!r} and "
         f"{list(second)[place]!r} at position {place}: {remedy}, or use to_numpy() to match them by position"
     )
+
+
+def check_parameter_labels(params: dict[str, Any], sets: tuple[Any, ...]) -> None:
+    """Weights and variances are often a frame's own statistics."""
+    for name, value in params.items():
+        if (labels := labels_of(value)) is not None:
+            for rows in sets:
+                check_labels(labels, labels_of(rows), (name, "the features"))

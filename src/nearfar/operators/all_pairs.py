@@ -12,7 +12,7 @@ from nearfar.operators.prepared_rows import prepared_sets
 
 
 def _all_pairs(metric: str | None, params: dict[str, Any], x: Any, y: Any, condensed: bool, dtype: Any) -> Array:
-    measure, is_one_set = named_measure(metric, params), y is None or y is x
+    measure, is_one_set = named_measure(metric, params, x, y), y is None or y is x
     if measure.preparation:
         x = led_by(x, "x", *params.values())
     if is_one_set:

@@ -28,7 +28,7 @@ class Index:
     """
 
     def __init__(self, corpus: Any, metric: str | None = None, **params: Any) -> None:
-        self._metric, self._measure = metric, named_measure(metric, params)
+        self._metric, self._measure = metric, named_measure(metric, params, corpus)
         self._params = {name: _owned_parameter(name, value) for name, value in params.items()}
         given, corpus = corpus, led_by(corpus, "corpus", *params.values())
         framework = framework_of(corpus)

@@ -44,7 +44,7 @@ def logsumexp(x: Any, y: Any, metric: str | None, *, scale: Any, bias: Any = Non
     leaves its row of `y` out, and a sum without terms gives -inf. It is differentiable in all four,
     and neither pass holds an n x m array.
     """
-    measure = named_measure(metric, params)
+    measure = named_measure(metric, params, x, y)
     framework, x, y = adopt(led_by(x, "x", scale, bias, *params.values()), y)
     scale, scale_form = _adopted(framework, scale, "scale")
     bias, bias_form = (None, None) if bias is None else _adopted(framework, bias, "bias")

@@ -65,7 +65,7 @@ def paired(
     """
     if holds_dask(x, y):
         return graphs().paired(x, y, metric, axis, keepdims, dtype, params)
-    measure = named_measure(metric, params)
+    measure = named_measure(metric, params, *((x, y) if axis in (-1, 1) else ()))
     if measure.preparation:
         return _prepared_paired(measure, params, x, y, axis, keepdims, dtype)
     return apply_paired(measure, x, y, axis, keepdims, dtype)

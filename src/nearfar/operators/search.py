@@ -61,7 +61,7 @@ def _whole_call(framework: Framework, measure: Measure, params: dict[str, Any], 
 def _call(
     metric: str | None, params: dict[str, Any], given: Sides, progress: bool
 ) -> SearchCall | BlockedSearch | DifferentiableBlocks:
-    measure = named_measure(metric, params)
+    measure = named_measure(metric, params, given.queries, given.corpus)
     is_unread = is_streamed(given.queries, measure), is_streamed(given.corpus, measure)
     if progress or any(is_unread):
         arrays = *given, *params.values()
@@ -156,7 +156,7 @@ def chamfer(
     The result has the batch shape, and is NaN where a set is empty. Lengths give the rows of each
     batch item that are not padding. `metric` must be a distance.
     """
-    measure, names = named_measure(metric, params), ("x", "y")
+    measure, names = named_measure(metric, params, x, y), ("x", "y")
     check_distance(measure)
     framework, x, y = adopt_sides(x, y, names)
     # Planned here so that a refusal names this function's arguments.
