@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nearfar as nf
-from nearfar.engines.cpu import all_pairs, all_pairs_plans, threads
+from nearfar.engines.cpu import all_pairs, all_pairs_plans, threads, turns
 from nearfar.testing import OPERATORS, Backend
 
 BACKEND = Backend("torch", "cpu")
@@ -32,10 +32,16 @@ def test_any_number_of_threads(monkeypatch, team_size, metric):
 
 
 def test_gradients_with_many_turns_are_summed_in_copies(monkeypatch):
-    monkeypatch.setattr(all_pairs_plans, "_LONGEST_TURNS", 2)
+    monkeypatch.setattr(turns, "LONGEST_TURNS", 2)
     x, y = np.random.default_rng(0).standard_normal((2, 1300, 5))
     BACKEND.check(OPERATORS["cdist"], x, y[:500])
     BACKEND.check(OPERATORS["pdist"], x)
+
+
+@pytest.mark.parametrize("blocks", range(1, 7))
+def test_a_triangle_of_any_size_keeps_its_turns(monkeypatch, blocks):
+    monkeypatch.setattr(all_pairs_plans, "_COLUMN_BYTES", 0)  # the smallest blocks
+    BACKEND.check(OPERATORS["pdist"], np.random.default_rng(0).standard_normal((2, 24 * blocks - 1, 5)))
 
 
 def test_rows_too_long_to_pack(monkeypatch):

@@ -52,6 +52,10 @@ def test_thin_work_is_shared_and_its_gradient_summed_in_copies(monkeypatch, n, m
     assert all(size == 4 and tasks >= 16 for size, tasks in teams[:3])
 
 
+def test_rows_that_backward_cuts_into_pieces():
+    BACKEND.check(OPERATOR, *arrays_for((), 13, 40, 2100), metric="sqeuclidean")
+
+
 def test_backward_finds_the_same_exponents_with_other_threads(monkeypatch):
     """On tight clusters the product fails in some blocks and not in others, and the two ways round differently."""
     x, y, _, bias = arrays_for((), 500, 700, 40, draw=clustered)

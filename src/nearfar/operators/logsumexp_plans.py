@@ -72,8 +72,9 @@ class LogSumExpPlan:
         x, y = framework.astype(x, job.x_type), framework.astype(y, job.y_type or "")
         for half in (slice(middle), slice(middle, None)):
             x_part, y_part, bias_part = _cut(x, axis - 2, half), _cut(y, axis - 2, half), _cut(bias, axis - 1, half)
-            forms: Any = (None if one is None else (one.shape, one.dtype) for one in (x_part, y_part, None, bias_part))
-            plan = plan_logsumexp(framework, self.measure, *forms, job.working_type)
+            sides = (x_part.shape, x.dtype), (y_part.shape, y.dtype)
+            bias_form = None if bias is None else (bias_part.shape, bias.dtype)
+            plan = plan_logsumexp(framework, self.measure, *sides, None, bias_form, job.working_type)
             results.append(plan.run(framework, x_part, y_part, scale, bias_part))
         return framework.xp.concatenate(results, axis - 1)
 

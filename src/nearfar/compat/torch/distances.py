@@ -122,7 +122,7 @@ def _describe_pairwise(x1: Operand, x2: Operand, p: float, eps: float, keepdim: 
         gaps = x1._replace(
             shape=torch.broadcast_shapes(x1.shape, x2.shape), dtype=torch.promote_types(x1.dtype, x2.dtype)
         )
-        outputs, flops = norms.describe_vector_norm(gaps, p, -1, keepdim, None)
+        outputs, flops, _ = norms.describe_vector_norm(gaps, p, -1, keepdim, None)
         return Description(outputs, flops + 3 * math.prod(gaps.shape))
     call = _plan_pairwise(x1.shape, x2.shape, x1.dtype, x2.dtype, p, eps, keepdim, default, x1.widest)
     return describe(call.plan, call.dtype)

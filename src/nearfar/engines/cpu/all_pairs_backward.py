@@ -1,7 +1,7 @@
 """The backward kernel for all pairs.
 
-A task sums a block's gradients in its own scratch, and then adds them to the result when the plan
-says that its turn has come, so the order of every sum is fixed.
+A task sums a block's gradients in its own scratch, and then adds them to the result when its turn
+has come, so the order of every sum is fixed.
 """
 
 from typing import NamedTuple
@@ -12,12 +12,13 @@ from nearfar.engines.cpu.flow import loop
 from nearfar.engines.cpu.formulas import Formulas
 from nearfar.engines.cpu.kernel import Call, wait_for
 from nearfar.engines.cpu.matrices import Entries, Rows, Sizes
-from nearfar.engines.cpu.registers import Operand, least
+from nearfar.engines.cpu.registers import Operand, least, where
+from nearfar.engines.cpu.turns import Grid
 from nearfar.metrics.definition import Metric
 
 
 class Blocking(NamedTuple):
-    """The plan's table has two `Turn`s for each block of one batch item. Offsets and strides are in bytes."""
+    """Offsets and strides are in bytes."""
 
     grad_batch_stride: Operand
     grad_stride: Operand
@@ -25,8 +26,6 @@ class Blocking(NamedTuple):
     piece_length: Operand  # long rows are cut into pieces, each of which counts as a batch item
     pieces: Operand
     task_batches: Operand
-    item_tasks: Operand
-    item_counters: Operand
     block_rows: Operand
     block_columns: Operand
     x_slice: Operand  # from one slice of packed x to the next
@@ -39,34 +38,21 @@ class Blocking(NamedTuple):
     scratch_bytes: Operand
 
 
-class Turn(NamedTuple):
-    """Where one side of a block goes: after `earlier` others on `counter`, into copy `copy` of the gradient."""
-
-    start: Operand
-    counter: Operand
-    earlier: Operand
-    copy: Operand
-    is_first: Operand
-
-
 def all_pairs_backward(
     call: Call, metric: Metric, working_type: str, x_type: str, y_type: str, needs: tuple[bool, bool]
 ) -> None:
     """Arrays: x, y, the result's gradient, the result, dx, dy and scratch. dx and dy are (copy, batch, row, d)."""
     formulas = Formulas(metric, working_type, call.params(working_type))
-    sizes, blocking, table = call.fields(Sizes, Blocking)
+    sizes, blocking, grid, _ = call.fields(Sizes, Blocking, Grid)
     grad, out, *targets = (array.holding(working_type) for array in call.arrays[2:6])
     scratch = call.own_part(call.arrays[6], blocking.scratch_bytes).holding(working_type)
-    turn_length = len(Turn._fields)
     for task in call.tasks():
-        entry, first = (
-            table + task % blocking.item_tasks * (2 * turn_length),
-            task // blocking.item_tasks * blocking.task_batches,
-        )
-        turns = [Turn(*(entry[side * turn_length + i] for i in range(turn_length))) for side in (0, 1)]
-        rows = turns[0].start, least(turns[0].start + blocking.block_rows, sizes.n)
-        columns = turns[1].start, least(turns[1].start + blocking.block_columns, sizes.m)
-        for item in loop(first, least(first + blocking.task_batches, sizes.batches * blocking.pieces)):
+        turns, first = grid.turns(task % grid.tasks), task // grid.tasks * blocking.task_batches
+        top, left = turns[0].block * blocking.block_rows, turns[1].block * blocking.block_columns
+        rows = top, least(top + blocking.block_rows, sizes.n)
+        columns = left, least(left + blocking.block_columns, sizes.m)
+        last = where(left < sizes.m, least(first + blocking.task_batches, sizes.batches * blocking.pieces), first)
+        for item in loop(first, last):
             batch, start = item // blocking.pieces, item % blocking.pieces * blocking.piece_length
             d = least(blocking.piece_length, sizes.d - start)
             sources = sizes.rows(
@@ -89,7 +75,7 @@ def all_pairs_backward(
                 (x, y), states, turns, targets, (sizes.n, sizes.m), strict=True
             ):
                 if side.gradient:
-                    counter = call.counters + (item * blocking.item_counters + turn.counter)
+                    counter = call.counters + (item * grid.counters + turn.counter)
                     wait_for(counter, turn.earlier)
                     piece = target + ((turn.copy * sizes.batches + batch) * count * sizes.d + start)
                     side.commit(Rows(piece, sizes.d * piece.item_bytes), turn.is_first, factor, state)

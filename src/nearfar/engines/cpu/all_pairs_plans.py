@@ -1,7 +1,6 @@
 """Block sizes, scratch and the order of tasks for the all-pairs kernels."""
 
 import math
-from collections import Counter
 from typing import Any, NamedTuple
 
 from nearfar.engines import bounds
@@ -14,6 +13,7 @@ from nearfar.engines.cpu.kernel import encode_plan
 from nearfar.engines.cpu.matrices import FULL, Sizes
 from nearfar.engines.cpu.shares import ceiling, even_share, rounded, scratch_offsets
 from nearfar.engines.cpu.tiles import STRIP_ROWS, panel_rows, product_roundings, strip_slots
+from nearfar.engines.cpu.turns import Grid
 from nearfar.engines.job import Job
 from nearfar.metrics.definition import Product
 
@@ -33,8 +33,6 @@ _LARGEST_GUARD = 0.8
 _PACK_CYCLES, _FINISH_CYCLES = 4, 8
 # In backward, a few rows of this length stay in the L2 cache with their gradients.
 _PIECE_LENGTH = 1024
-# Blocks whose gradients are added one after another. With a block's own sums, under 700 roundings.
-_LONGEST_TURNS = 256
 
 
 class Plan(NamedTuple):
@@ -140,24 +138,6 @@ def backward_cycles(job: Job, sizes: Sizes) -> float:
     return float(sizes.batches * (_pair_count(sizes) * per_pair + (sizes.n + sizes.m) * vectors * 2 * _PACK_CYCLES))
 
 
-def _turns(sizes: Sizes, block_rows: int, block_columns: int) -> tuple[list[backward.Turn], int, Counter[int]]:
-    """Both sides of each block, diagonal by diagonal, so that neighbouring tasks seldom wait for each other."""
-    rows, columns = ceiling(sizes.n, block_rows), ceiling(sizes.m, block_columns)
-    if sizes.entries == FULL:
-        order = [(i, (i + shift) % columns) for shift in range(columns) for i in range(rows)]
-    else:
-        order = [(i, i + shift) for shift in (*range(1, rows), 0) for i in range(rows - shift)]
-    first_column_counter = rows if sizes.entries == FULL else 0
-    taken: Counter[int] = Counter()
-    turns = []
-    for i, j in order:
-        for start, counter in ((i * block_rows, i), (j * block_columns, first_column_counter + j)):
-            copy, place = divmod(taken[counter], _LONGEST_TURNS)
-            turns.append(backward.Turn(start, counter, taken[counter], copy, place == 0))
-            taken[counter] += 1
-    return turns, first_column_counter, taken
-
-
 def may_cut(job: Job, sizes: Sizes) -> bool:
     """Whether backward is better off with the rows in pieces, and the metric can do without whole ones."""
     longest = _PIECE_LENGTH * (1 if min(sizes.n, sizes.m) < _BLOCK_ROWS else 4)
@@ -186,7 +166,7 @@ def plan_backward(job: Job, sizes: Sizes, team_size: int, grad_strides: tuple[in
     block_rows = sizes.n if is_bare else even_share(sizes.n, most, tile)
     block_columns = even_share(sizes.m, most, 1) if sizes.entries == FULL else block_rows
 
-    turns, first_column_counter, taken = _turns(sizes, block_rows, block_columns)
+    grid = Grid.of(sizes.n, sizes.m, block_rows, block_columns, sizes.entries != FULL)
     # An odd number of cache lines, so that a row's slices fall in different cache sets.
     x_slice, y_slice = (
         count * host.VECTOR_BYTES
@@ -196,7 +176,6 @@ def plan_backward(job: Job, sizes: Sizes, team_size: int, grad_strides: tuple[in
     )
     centre_bytes = slices * host.VECTOR_BYTES if backward_blocks.has_product(job.metric) else 0
     offsets = scratch_offsets(*[slices * x_slice] * 2, *[slices * y_slice] * 2, centre_bytes)
-    item_tasks = len(turns) // 2
     tries_product = (
         backward_blocks.has_product(job.metric)
         and sizes.d >= _LEAST_PRODUCT_LENGTH
@@ -210,17 +189,16 @@ def plan_backward(job: Job, sizes: Sizes, team_size: int, grad_strides: tuple[in
         sizes.d,
         pieces,
         task_batches,
-        item_tasks,
-        len(taken),
         block_rows,
         block_columns,
         x_slice,
         y_slice,
         *offsets,
     )
-    tasks = ceiling(sizes.batches, task_batches) * item_tasks
-    copies = ceiling(taken[0], _LONGEST_TURNS), ceiling(taken[first_column_counter], _LONGEST_TURNS)
-    later_roundings = MOST_BLOCK_ROWS + _LONGEST_TURNS
+    groups = ceiling(sizes.batches, task_batches)
+    later_roundings = MOST_BLOCK_ROWS + grid.longest_turns
     guard = bounds.least_trusted_summed_gap(job.working_type, backward_blocks.product_roundings(), later_roundings)
-    encoded = encode_plan(tasks, job.params, (*whole, *blocking), turns, guard)
-    return Plan(encoded, min(team_size, tasks), offsets[-1], sizes.batches * len(taken), copies)
+    encoded = encode_plan(groups * grid.tasks, job.params, (*whole, *blocking, *grid), guard=guard)
+    return Plan(
+        encoded, min(team_size, groups * grid.block_count()), offsets[-1], sizes.batches * grid.counters, grid.copies()
+    )

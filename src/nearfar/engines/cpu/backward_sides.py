@@ -80,6 +80,6 @@ class Side:
                         self.at(self.packed, row, k).load(), part.value, radial, unit_factor, scale
                     )
                     part.value = where((part.value == 0.0) & (total == 0.0), 0.0, slope)
-                with when(is_first == 0):
+                with when(~is_first):
                     part.value += (target[self.rows[0] + row] + k).load(mask)
                 (target[self.rows[0] + row] + k).store(part.value, mask)

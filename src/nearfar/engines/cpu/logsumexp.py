@@ -21,8 +21,7 @@ from nearfar.engines.cpu.logsumexp_kernels import logsumexp_backward, logsumexp_
 from nearfar.engines.cpu.matrices import FULL, Sizes
 from nearfar.engines.cpu.paired_layout import contiguous_strides
 from nearfar.engines.cpu.results import Into, result_array
-from nearfar.engines.cpu.shares import ceiling
-from nearfar.engines.cpu.turns import copy_count
+from nearfar.engines.cpu.turns import Grid
 from nearfar.engines.job import Array, Gradients, Job, Needs, Shape
 
 
@@ -69,13 +68,14 @@ class Launch:
         sides = (needs[0] and sizes.d > 0, needs[1] and sizes.d > 0)
         slopes = kernel_address(all_pairs_backward, *self.variant, sides) if any(sides) else 0
         plan = plans.plan_backward(job, sizes, team_size, (kernel_address(all_pairs_forward, *self.variant), slopes))
-        rows, columns = plans.block_shape(job, sizes)
-        x_turns, y_turns = ceiling(sizes.m, columns), ceiling(sizes.n, rows)
+        grid = Grid.of(sizes.n, sizes.m, *plans.block_shape(job, sizes))
         # A gradient that only one block adds to needs no array of the working type.
-        types = self.types[0] if x_turns == 1 else working_type, self.types[1] if y_turns == 1 else working_type
-        types = types[0] if sides[0] else working_type, types[1] if sides[1] else working_type
+        types = (
+            self.types[0] if sides[0] and grid.columns == 1 else working_type,
+            self.types[1] if sides[1] and grid.rows == 1 else working_type,
+        )
         kernel = compiled(logsumexp_backward, working_type, types, (*sides, needs[2] or needs[3]))
-        return _Backward(kernel, plan, (copy_count(x_turns), copy_count(y_turns)), types)
+        return _Backward(kernel, plan, grid.copies(), types)
 
     def forward(
         self, x: Array, y: Array, scale: Array, bias: Array | None, keep: bool, into: Into = ()

@@ -20,6 +20,7 @@ from nearfar.engines.cpu.power import least_exponent, log, normal_exp, small_exp
 from nearfar.engines.cpu.registers import FLOATS, Operand, Register, constant, least, shuffle, where
 from nearfar.engines.cpu.shuffles import fold_lanes
 from nearfar.engines.cpu.team import checkpoint
+from nearfar.engines.cpu.turns import Grid
 from nearfar.metrics.definition import Fold
 
 # Vectors that are worked on side by side, to cover the latency of a running maximum or sum.
@@ -31,8 +32,7 @@ class Blocking(NamedTuple):
 
     block_rows: Operand
     block_columns: Operand
-    row_blocks: Operand
-    column_blocks: Operand
+    row_copies: Operand  # of the rows' parts of dscale
     span_blocks: Operand  # the column blocks in one task of the forward pass
     forward_kernel: Operand
     backward_kernel: Operand
@@ -71,7 +71,7 @@ class Blocks:
 
     def __init__(self, call: Call, scratch: Pointer, working_type: str) -> None:
         self.call, self.working_type, self.lanes = call, working_type, host.lane_count(working_type)
-        self.sizes, self.blocking, self.table = call.fields(Sizes, Blocking)
+        self.sizes, self.blocking, self.grid, self.table = call.fields(Sizes, Blocking, Grid)
         self.scratch = call.own_part(scratch, self.blocking.scratch_bytes).holding(working_type)
         self.values, self.bias, self.weights = (
             self.scratch.moved(offset) for offset in (self.blocking.values, self.blocking.bias, self.blocking.weights)

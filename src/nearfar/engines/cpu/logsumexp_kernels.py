@@ -6,7 +6,6 @@ running peaks and totals in turn, and the last writes the result. Backward, a ta
 
 from typing import NamedTuple
 
-from nearfar.engines.cpu import turns
 from nearfar.engines.cpu.flow import Variable, either, loop, vectors, when
 from nearfar.engines.cpu.formulas import LaneOps
 from nearfar.engines.cpu.kernel import Call
@@ -15,6 +14,7 @@ from nearfar.engines.cpu.memory import Pointer, pointer_at
 from nearfar.engines.cpu.power import log, small_exp
 from nearfar.engines.cpu.registers import Operand, Register, least, where
 from nearfar.engines.cpu.team import wait_for
+from nearfar.engines.cpu.turns import Turn
 from nearfar.engines.job import Needs
 
 
@@ -42,21 +42,21 @@ def logsumexp_forward(call: Call, working_type: str) -> None:
     """Arrays: x, y, scale, bias, the result, the residual (bias and residual may be null), and scratch."""
     scale, bias, out, residual = (array.holding(working_type) for array in call.arrays[2:6])
     blocks = Blocks(call, call.arrays[6], working_type)
-    sizes, blocking = blocks.sizes, blocks.blocking
+    sizes, blocking, grid = blocks.sizes, blocks.blocking, blocks.grid
     running, latest = (_Sums(*(blocks.row_items(first + i, "float64") for i in (0, 1))) for first in (0, 2))
-    strips = sizes.batches * blocking.row_blocks
+    strips = sizes.batches * grid.rows
     for task in call.tasks():
         span, strip = task // strips, task % strips
         first = span * blocking.span_blocks
-        last = least(first + blocking.span_blocks, blocking.column_blocks)
-        top = strip % blocking.row_blocks * blocking.block_rows
-        count, start = least(blocking.block_rows, sizes.n - top), strip // blocking.row_blocks * sizes.n + top
+        last = least(first + blocking.span_blocks, grid.columns)
+        top = strip % grid.rows * blocking.block_rows
+        count, start = least(blocking.block_rows, sizes.n - top), strip // grid.rows * sizes.n + top
         for row in loop(0, count, running.peaks.lanes):
             for sums in (running, latest):  # stale bits could be subnormal, and slow
                 (sums.peaks + row).store(sums.peaks.zero().like(-largest_finite(working_type)))
                 (sums.totals + row).store(sums.totals.zero())
         for column_block in loop(first, last):
-            blocks.place(strip // blocking.row_blocks, strip % blocking.row_blocks, column_block)
+            blocks.place(strip // grid.rows, strip % grid.rows, column_block)
             blocks.find_values(scale, bias)
             blocks.sum_rows(*latest)
             running.merge(latest, count)
@@ -65,7 +65,7 @@ def logsumexp_forward(call: Call, working_type: str) -> None:
         with when(span > 0):
             wait_for(call.counters + strip, span)
             running.merge(shared, count)
-        with either(last < blocking.column_blocks) as (handing_on, finishing):
+        with either(last < grid.columns) as (handing_on, finishing):
             with handing_on:
                 running.copy_to(shared, count)
                 (call.counters + strip).fetch_add(1)
@@ -78,12 +78,12 @@ def logsumexp_forward(call: Call, working_type: str) -> None:
                         (residual + (sizes.batches * sizes.n + start + row)).store(total, mask)
 
 
-def _add(target: Pointer, source: Pointer, count: Operand, turn: turns.Turn, factor: Register | None = None) -> None:
+def _add(target: Pointer, source: Pointer, count: Operand, turn: Turn, factor: Register | None = None) -> None:
     for place, mask in vectors(0, count, source.lanes):
         part = Variable((source + place).load())
         if factor is not None:
             part.value = where(part.value == 0.0, 0.0, part.value * factor)
-        with when(turn.earlier % turns.LONGEST_TURNS != 0):
+        with when(~turn.is_first):
             part.value += (target + place).load(mask)
         (target + place).store(part.value, mask)
 
@@ -96,35 +96,30 @@ def logsumexp_backward(call: Call, working_type: str, types: tuple[str, str], ne
     """
     scale, bias, residual, grad = (pointer_at(call.arrays[2][i]).holding(working_type) for i in range(4))
     blocks = Blocks(call, call.arrays[6], working_type)
-    sizes, blocking, scratch = blocks.sizes, blocks.blocking, blocks.scratch
+    sizes, blocking, grid, scratch = blocks.sizes, blocks.blocking, blocks.grid, blocks.scratch
     gradients = [array.holding(name, working_type) for array, name in zip(call.arrays[3:5], types, strict=True)]
     staged = [scratch.moved(at) if need else None for at, need in zip((blocking.dx, blocking.dy), needs, strict=False)]
     own_sums = blocks.row_items(2, working_type), scratch.moved(blocking.column_sums)
-    row_copies = (blocking.column_blocks + turns.LONGEST_TURNS - 1) // turns.LONGEST_TURNS
-    sums = [call.arrays[5].holding(working_type) + start for start in (0, row_copies * sizes.batches * sizes.n)]
-    item_tasks = blocking.row_blocks * blocking.column_blocks
+    sums = [
+        call.arrays[5].holding(working_type) + start for start in (0, blocking.row_copies * sizes.batches * sizes.n)
+    ]
     for task in call.tasks():
-        batch = task // item_tasks
-        both = turns.in_rectangle(task % item_tasks, blocking.row_blocks, blocking.column_blocks)
-        blocks.place(batch, both[0].place, both[1].place)
+        batch, turns = task // grid.tasks, grid.turns(task % grid.tasks)
+        blocks.place(batch, turns[0].block, turns[1].block)
         blocks.find_values(scale, bias)
         start = batch * sizes.n + blocks.top
         kept = residual + start, residual + (sizes.batches * sizes.n + start)
         blocks.weigh(*kept, grad + start, own_sums if needs[2] else None)
         if any(staged):
             blocks.run(blocking.backward_kernel, blocks.inner.backward_plan, blocks.weights, blocks.values, *staged)
-        counters = call.counters + batch * (blocking.row_blocks + blocking.column_blocks)
-        sides = (
-            (counters, sizes.n, blocks.top, blocks.rows),
-            (counters + blocking.row_blocks, sizes.m, blocks.left, blocks.columns),
-        )
-        for side, (turn, (counter, length, first, count)) in enumerate(zip(both, sides, strict=True)):
-            source = staged[side]
+        extents = (sizes.n, blocks.top, blocks.rows), (sizes.m, blocks.left, blocks.columns)
+        for side, (turn, (length, first, count)) in enumerate(zip(turns, extents, strict=True)):
+            source, counter = staged[side], call.counters + (batch * grid.counters + turn.counter)
             if source or needs[2]:
-                wait_for(counter + turn.place, turn.earlier)
-                row = (turn.earlier // turns.LONGEST_TURNS * sizes.batches + batch) * length + first
+                wait_for(counter, turn.earlier)
+                row = (turn.copy * sizes.batches + batch) * length + first
                 if source:  # scaling the weights instead could take them out of range
                     _add(gradients[side] + row * sizes.d, source, count * sizes.d, turn, blocks.scale)
                 if needs[2]:
                     _add(sums[side] + row, own_sums[side], count, turn)
-                (counter + turn.place).fetch_add(1)
+                counter.fetch_add(1)

@@ -11,6 +11,7 @@ from nearfar.engines.cpu.logsumexp_blocks import ABREAST, Blocking, Inner
 from nearfar.engines.cpu.matrices import Sizes
 from nearfar.engines.cpu.shares import ceiling, even_share, scratch_offsets
 from nearfar.engines.cpu.tiles import STRIP_ROWS, panel_rows
+from nearfar.engines.cpu.turns import Grid
 from nearfar.engines.job import Job
 
 # A square block packs its rows for a few percent of its cost. Longer rows than fit these bytes make it smaller.
@@ -52,16 +53,18 @@ def block_shape(job: Job, sizes: Sizes) -> tuple[int, int]:
 
 def _plan(job: Job, sizes: Sizes, team_size: int, kernels: tuple[int, int], is_backward: bool) -> Plan:
     (rows, columns), item = block_shape(job, sizes), host.ITEM_BYTES[job.working_type]
-    row_blocks, column_blocks = ceiling(sizes.n, rows), ceiling(sizes.m, columns)
+    grid = Grid.of(sizes.n, sizes.m, rows, columns)
     step, wide = ABREAST * host.lane_count(job.working_type), host.ITEM_BYTES["float64"]
     pitch = (ceiling(columns, step) | 1) * step  # odd, so that rows fall in different cache sets
 
     inners, plans, start = [], [], 4 * len(Inner._fields)
-    for n in (rows, sizes.n - (row_blocks - 1) * rows):
-        for m in (columns, sizes.m - (column_blocks - 1) * columns):
+    for n in (rows, sizes.n - (grid.rows - 1) * rows):
+        for m in (columns, sizes.m - (grid.columns - 1) * columns):
             block = sizes._replace(batches=1, n=n, m=m)
             first = all_pairs_plans.plan_forward(job, block, 1)
-            second = all_pairs_plans.plan_backward(job, block, 1, (0, pitch * item)) if kernels[1] else first
+            # A value that has lost digits is summed again from whole rows, and none is known yet.
+            is_cut = all_pairs_plans.may_cut(job, block) and not job.metric.recover
+            second = all_pairs_plans.plan_backward(job, block, 1, (0, pitch * item), is_cut) if kernels[1] else first
             assert second.copies == (1, 1)
             inners.append(Inner(start, start + len(first.encoded), second.counters))
             plans += [first, second]
@@ -81,19 +84,18 @@ def _plan(job: Job, sizes: Sizes, team_size: int, kernels: tuple[int, int], is_b
     )
     input_bytes = sizes.batches * (sizes.n + sizes.m) * sizes.d * item
     team_size = max(1, min(team_size, (_SCRATCH_BYTES + input_bytes) // offsets[-1]))
-    strips = sizes.batches * row_blocks
+    strips = sizes.batches * grid.rows
     if is_backward:
-        span_blocks, tasks, counters = 1, strips * column_blocks, sizes.batches * (row_blocks + column_blocks)
+        span_blocks, tasks, counters = 1, strips * grid.columns, sizes.batches * grid.counters
     else:
-        span_blocks = ceiling(column_blocks, 1 if team_size == 1 else ceiling(team_size * _TASKS_PER_THREAD, strips))
-        tasks = strips * ceiling(column_blocks, span_blocks)
+        span_blocks = ceiling(grid.columns, 1 if team_size == 1 else ceiling(team_size * _TASKS_PER_THREAD, strips))
+        tasks = strips * ceiling(grid.columns, span_blocks)
         # After a counter for each strip come the sums that its spans hand on.
         counters = strips * (1 + 2 * (rows + host.lane_count("float64"))) if tasks > strips else 0
-    blocking = Blocking(rows, columns, row_blocks, column_blocks, span_blocks, *kernels, pitch, *offsets)
+    blocking = Blocking(rows, columns, grid.copies()[0], span_blocks, *kernels, pitch, *offsets)
     table = np.concatenate([np.ravel(inners), *(plan.encoded for plan in plans)])
-    return Plan(
-        encode_plan(tasks, job.params, (*sizes, *blocking), table), min(team_size, tasks), offsets[-1], counters
-    )
+    encoded = encode_plan(tasks, job.params, (*sizes, *blocking, *grid), table)
+    return Plan(encoded, min(team_size, tasks), offsets[-1], counters)
 
 
 def plan_forward(job: Job, sizes: Sizes, team_size: int, kernel: int) -> Plan:

@@ -140,7 +140,8 @@ def normal_exp(value: Register) -> Register:
     rounded = value * math.log2(math.e) + rounder
     fraction = value * math.log2(math.e) + (rounder - rounded)
     mantissa = _polynomial([1.0, *_fit(_exp_series, form.exp_degree, -0.5, 0.5)], fraction)
-    return mantissa * (rounded.bits() << form.fraction_bits).cast("bitcast", value.element)
+    result: Register = mantissa * (rounded.bits() << form.fraction_bits).cast("bitcast", value.element)
+    return result
 
 
 def small_exp(value: Register) -> Register:
