@@ -102,3 +102,15 @@ def test_mahalanobis_takes_a_singular_or_unsymmetric_matrix():
         np.testing.assert_allclose(
             nf.pdist(x, "mahalanobis", VI=matrix), distance.pdist(x, "mahalanobis", VI=matrix), 1e-12
         )
+
+
+@pytest.mark.parametrize("name", ["correlation", "jensenshannon", "mahalanobis"])
+def test_rows_that_are_prepared_in_blocks_keep_their_bits(name):
+    x = np.tile(sparse_rows(100, 0), (2, 100, 1))
+    out = nf.knn(x, x[0, :9], k=9, **CALLS[name]).values.reshape(200, 100, 9)
+    np.testing.assert_array_equal(out, np.broadcast_to(out[0], out.shape))
+    assert not out[0, :9, 0].any()
+
+
+def test_weighted_braycurtis_of_subnormal_rows():
+    assert nf.paired([5e-324, 0], [0, 0], "braycurtis", w=[0.1, 1]) == 1

@@ -68,7 +68,7 @@ def _watched(call: Callable[[], Any], replayer: Replayer, x: Array, y: Array | N
 
 def replayed(operator: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """For an operator whose arrays come first, and which decides nothing by their values."""
-    known: dict[Hashable, Replay | None] = {}
+    known: dict[Hashable, Any] = {}  # a `Replay`, or None for a call that has none
     general: Callable[..., Any] = operator
 
     @wraps(operator)
@@ -84,16 +84,14 @@ def replayed(operator: Callable[Arguments, Result]) -> Callable[Arguments, Resul
             options += tuple(keywords.values())
             key = key, options, *keywords, *map(type, options)
         try:
-            replay = known[key]
+            replay = known.get(key, False)
         except TypeError:  # an option is a list or an array
             replay = None
-        except KeyError:
-            replay = None
-            if _is_constant(options):
-                if len(known) >= REMEMBERED_CALLS:
-                    known.clear()
-                result, known[key] = _watched(lambda: general(*arguments, **keywords), replayer, x, y)
-                return result
+        if replay is False and _is_constant(options):
+            if len(known) >= REMEMBERED_CALLS:
+                known.clear()
+            result, known[key] = _watched(lambda: general(*arguments, **keywords), replayer, x, y)
+            return result
         return replay(x, y) if replay else general(*arguments, **keywords)
 
     return cast(Callable[Arguments, Result], call)

@@ -9,6 +9,7 @@ from nearfar.metrics.weighted import WEIGHTS, relative
 
 def _near_one(ops: RowOps, rows: Value, weights: Value | None) -> Value:
     """Each row times a power of two, so that the coordinates that count can be summed and weighted in range."""
+    rows = ops.for_folding(rows)
     if weights is not None:
         rows = ops.where(weights > 0.0, rows, rows * 0.0)
     return rows / ops.binade(ops.greatest(ops.abs(ops.detach(rows))))

@@ -91,4 +91,4 @@ def _shares(ops: RowOps, rows: Value) -> Value:
     return ops.side_by_side(moving, ops.where(is_usable, low, 0.0))
 
 
-SHARES = Preparation(lambda ops, _, params: lambda rows: _shares(ops, rows))
+SHARES = Preparation(lambda ops, _, params: lambda rows: _shares(ops, ops.for_folding(rows)))

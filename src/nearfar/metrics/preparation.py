@@ -37,6 +37,9 @@ class RowOps(Ops, Protocol):
     def binade(self, sizes: Value) -> Value:
         """A normal power of two, within a factor of two of a normal size; 1 for infinity and NaN."""
 
+    def for_folding(self, rows: Value) -> Value:
+        """The same rows, in the memory order that is the quickest to fold."""
+
     def total(self, values: Value) -> Value:
         """In an order that depends only on the length."""
 

@@ -76,7 +76,7 @@ def braycurtis_scales(sizes: Values, params: Params) -> Values:
 
 def braycurtis_suspect(totals: Values, params: Params) -> Value:
     both = totals[0] + totals[1]
-    return is_too_large(both) | (is_too_small(both) & (both > 0.0))
+    return is_too_large(both) | is_too_small(both)
 
 
 def braycurtis_terms(x: Value, y: Value, scales: Values, params: Params) -> Values:

@@ -73,6 +73,17 @@ def _checked(parameter: Parameter, value: Any, name: str, framework: Framework, 
     return ops.where(value > 0.0 if parameter.is_positive else value >= 0.0, value, np.nan)
 
 
+def _in_blocks(framework: Framework, prepare: Preparer, rows: Array) -> Array:
+    """A preparation makes many temporaries, which should stay in the cache."""
+    if not framework.is_concrete(rows) or getattr(rows, "requires_grad", False) or 0 in rows.shape:
+        return prepare(rows)
+    flat, d = rows.reshape((-1, rows.shape[-1])), rows.shape[-1]
+    step = max(framework.arrays.tile_size(rows) // d, 1)
+    blocks = [prepare(flat[top : top + step]) for top in range(0, len(flat), step)]
+    whole = framework.xp.concatenate(blocks) if len(blocks) > 1 else blocks[0]
+    return whole.reshape((*rows.shape[:-1], -1))
+
+
 def preparer(
     framework: Framework, measure: Measure, params: dict[str, Any], like: Array, working_type: str, *sets: Array
 ) -> Preparer:
@@ -92,7 +103,7 @@ def preparer(
 
     def prepared(rows: Array) -> Array:
         with quiet():
-            return prepare(ops.cast(rows, working_type))
+            return _in_blocks(framework, lambda block: prepare(ops.cast(block, working_type)), rows)
 
     return prepared
 

@@ -10,6 +10,7 @@ from nearfar.metrics.catalogue import PLAIN
 from nearfar.metrics.definition import Fold
 from nearfar.operators.plans import plan_all_pairs
 
+_SHORT_ROW = 64
 _LARGEST_EXPONENT = {4: 126, 8: 1022}  # by item size: of a power of two whose reciprocal is normal too
 
 
@@ -32,6 +33,11 @@ class FrameworkRowOps:
         arrays, largest = self._arrays, 2.0 ** _LARGEST_EXPONENT[sizes.dtype.itemsize]
         usable = arrays.where((sizes > 0.0) & (sizes - sizes == 0.0), sizes, 1.0)
         return arrays.power_of_two(arrays.minimum(arrays.maximum(usable, 1 / largest), largest))
+
+    def for_folding(self, rows: Array) -> Array:
+        """Short rows lie column by column, so that each operation on them runs along one long vector."""
+        is_short = self._framework.is_concrete(rows) and rows.ndim == 2 and rows.shape[1] <= _SHORT_ROW
+        return self._framework.contiguous(rows.T).T if is_short else rows
 
     def total(self, values: Array) -> Array:
         return fold_axis(self._arrays, values, values.ndim - 1)

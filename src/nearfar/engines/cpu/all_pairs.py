@@ -12,6 +12,7 @@ from nearfar.engines.cpu import all_pairs_plans as plans
 from nearfar.engines.cpu import threads
 from nearfar.engines.cpu.all_pairs_backward import all_pairs_backward
 from nearfar.engines.cpu.all_pairs_forward import all_pairs_forward
+from nearfar.engines.cpu.copying import c_ordered
 from nearfar.engines.cpu.gradients import narrowed
 from nearfar.engines.cpu.kernel import compiled, kept_property, scratch_array
 from nearfar.engines.cpu.matrices import CONDENSED, FULL, MIRRORED, Sizes
@@ -32,9 +33,11 @@ def matrices(array: Array) -> Array:
         array = array.reshape(math.prod(array.shape[:-2]), *array.shape[-2:])
     if array.strides[-1] == array.itemsize or array.shape[-1] == 1:
         return array
+    if 0 not in array.strides:
+        return c_ordered(array)
     # What is broadcast, as the gradient of a sum is, stays so.
     distinct = array[tuple(slice(None if stride else 1) for stride in array.strides[:-1])]
-    return np.broadcast_to(np.ascontiguousarray(distinct), array.shape)
+    return np.broadcast_to(c_ordered(distinct), array.shape)
 
 
 def outer_strides(strides: Shape) -> tuple[int, int]:

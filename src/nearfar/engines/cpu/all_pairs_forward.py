@@ -85,7 +85,7 @@ class _Forward:
         self.state = self.direct.state
         self.has_product = formulas.metric.product in (Product.SQUARED_GAP, Product.ANGLE)
         self.method, self.debt, self.suspect_count, self.packed = Variable(0), Variable(0), Variable(0), Variable(-1)
-        self.least_column = Variable(formulas.zero)
+        self.least_column, self.spilling_stop = Variable(formulas.zero), Variable(0)
 
     def _finish_product(self, place: Register, row: Register, column: Register) -> tuple[Register, Register]:
         formulas, dot = self.formulas, (self.state.totals[0] + place).load()
@@ -124,14 +124,14 @@ class _Forward:
                 place = (row - top) * pitch + column - left
                 return finisher(place, row - strip.block_start, column - strip.task_start)
 
-            # A masked store is slow on AMD, so the last vector overlaps the one before it if it can.
+            # A masked store is slow on AMD, so the last vector overlaps the one before it or the rows after it.
             for column in loop(start, right - lanes, lanes):
                 value, suspect = finish(column)
                 (target + column).store(value)
                 found.value |= suspect
             last, mask = most(right - lanes, start), first_lanes(right - start, lanes)
             value, suspect = finish(last)
-            with either(right - start >= lanes) as (whole, part):
+            with either((right - start >= lanes) | (row < self.spilling_stop.value)) as (whole, part):
                 with whole:
                     (target + last).store(value)
                 with part:
@@ -206,6 +206,8 @@ class _Forward:
         """`key` tells these columns from any others, so that a thread can keep them packed."""
         sizes, blocking = self.sizes, self.blocking
         self.method.value, self.debt.value = blocking.method, 0
+        is_narrow = (sizes.entries == FULL) & (sizes.m < self.formulas.lanes)
+        self.spilling_stop.value = where(is_narrow, rows[1] - (sizes.m + self.formulas.lanes - 1) // sizes.m, 0)
         top, stop = Variable(rows[0]), where(sizes.entries == FULL, rows[1], least(rows[1], columns[1]))
         for _ in repeat_while(lambda: top.value < stop):
             block, method = (top.value, least(top.value + blocking.block_rows, stop)), self.method.value

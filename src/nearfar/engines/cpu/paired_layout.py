@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nearfar.engines.cpu import host
+from nearfar.engines.cpu.copying import c_ordered
 from nearfar.engines.job import Array, Job, Shape
 
 
@@ -33,7 +34,7 @@ class Layout:
         shape = self.copies[side]
         if shape is None:
             return array
-        return np.broadcast_to(array, self.whole)[tuple(map(slice, shape))].transpose(self.order).copy()
+        return c_ordered(np.broadcast_to(array, self.whole)[tuple(map(slice, shape))].transpose(self.order))
 
     def extent(self, side: int) -> int:
         """Bytes from an input's first item to the start of the one highest in memory."""
