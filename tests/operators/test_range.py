@@ -53,3 +53,8 @@ def test_a_padded_product_whose_parts_overflow(backend, keywords):
         assert_allclose(backend.check(PADDED, *arrays, upstream=np.full(2, 0.25), **keywords), [2e38, 20], rtol=1e-5)
         for found in eager_and_transformed(lambda x, y: caffe2.dot_product_with_padding(x, y, **keywords), *arrays):
             assert_allclose(found, [2e38, 20], rtol=1e-5)
+
+
+def test_a_subnormal_vector_is_divided_by_eps_with_all_its_digits(torch_backend):
+    rows = [[1e-43, 3e-44, -2e-43], [3, 4, 0], [0, 0, 0], [3e38, 3e38, 1]]
+    torch_backend.check(OPERATORS["compat.torch.normalize"], rows)

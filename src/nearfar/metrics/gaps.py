@@ -70,6 +70,15 @@ def euclidean(gap: Gap) -> Metric:
     return Metric("euclidean", 1, terms, finish, weights, slopes, scaling, product, recover=recover)
 
 
+def share_of_floor(gap: Gap) -> Metric:
+    """Euclidean over `floor`, up to 1, for which the distance may be subnormal. Its slopes are the distance's own."""
+
+    def finish(totals: Values, scales: Values, params: Params) -> Value:
+        return ops.minimum(ops.sqrt(totals[0]) * (scales[0] / params.floor), 1.0)
+
+    return replace(euclidean(gap), name="share_of_floor", finish=finish, product=None, recover=None)
+
+
 def sqeuclidean(gap: Gap) -> Metric:
     def suspect(totals: Values, params: Params) -> Value:
         # A total that overflows or vanishes does so in the result as well.

@@ -21,8 +21,9 @@ def _shares(actual: Floats, exact: Floats, rounding: Floats, allowed: Floats, dt
     return np.where(np.isfinite(exact), np.where(excess == 0, 0.0, excess / allowed), np.nan)
 
 
-def _underflow(exact: Floats, working: str, dtype: str) -> Floats:
+def _underflow(exact: Floats, error_scale: Floats, working: str, dtype: str) -> Floats:
     """Subnormals of the working type may be flushed; those of a narrower type are rounded."""
+    exact = np.where((exact == 0) & (error_scale < LIMITS[working].least), error_scale, exact)  # terms that cancel
     flushed = np.where((exact != 0) & (np.abs(exact) < LIMITS[working].least), LIMITS[working].least, 0.0)
     return flushed + np.where(exact != 0, LIMITS[dtype].least * LIMITS[dtype].rounding, 0.0)
 
@@ -44,7 +45,7 @@ class ExpectedValues:
         """
         assert actual.shape == self.exact.shape, f"result has shape {actual.shape}, expected {self.exact.shape}"
         dtype = dtype or working
-        exact, rounding = self.exact, _underflow(self.exact, working, dtype)
+        exact, rounding = self.exact, _underflow(self.exact, self.error_scale, working, dtype)
         if dtype != working:
             rounding = rounding + LIMITS[dtype].rounding * np.abs(exact)
         allowed = VALUE_TOLERANCE[working] * self.error_scale
@@ -79,7 +80,7 @@ class ExpectedGradient:
         assert actual.shape == self.exact.shape, f"gradient has shape {actual.shape}, expected {self.exact.shape}"
         dtype = dtype or working
         exact = self.exact
-        rounding = LIMITS[dtype].rounding * np.abs(exact) + _underflow(exact, working, dtype)
+        rounding = LIMITS[dtype].rounding * np.abs(exact) + _underflow(exact, self.error_scale, working, dtype)
         shares = _shares(actual, exact, rounding, GRADIENT_TOLERANCE[working] * self.error_scale, dtype)
         share = np.sqrt(self._row_sums(shares**2))
         is_spoilt = self._row_sums(~np.isfinite(exact) | _overflows(exact, dtype)) > 0

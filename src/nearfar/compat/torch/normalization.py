@@ -24,12 +24,14 @@ from nearfar.frameworks.dispatch import remembered
 from nearfar.frameworks.torch.derivatives import wants_gradient
 from nearfar.frameworks.torch.kernels import kernel_for, layered
 from nearfar.frameworks.torch.private import bare_apply, is_ordinary, is_ordinary_gradient, never_compiled
+from nearfar.metrics import gaps
 from nearfar.metrics.angles import COSINE_SIMILARITY
 from nearfar.operators.overflow import may_look
 from nearfar.operators.schema import Description, Operand, Spec, described
 
 # The kernels divide by eps, which stays in range from this up to 1.
 _LEAST_EPS = 1e-37
+_LENGTH = gaps.share_of_floor(gaps.plain_gap)
 
 
 def _divided(x: Tensor, plan: NormPlan, eps: float) -> Array:
@@ -47,8 +49,8 @@ def _divided(x: Tensor, plan: NormPlan, eps: float) -> Array:
 
 @remembered
 def _jobs(norm: Job, eps: float) -> tuple[Job, Job]:
-    """The norm of x, and its cosine with the upstream gradient. Both carry eps as their floor."""
-    floored = replace(norm, params=norm.params._replace(floor=eps))
+    """The length of the result, and the cosine of x with the upstream gradient. Both carry eps as their floor."""
+    floored = replace(norm, metric=_LENGTH, params=norm.params._replace(floor=eps))
     return floored, replace(floored, metric=COSINE_SIMILARITY, y_shape=norm.x_shape, y_type=norm.x_type)
 
 
@@ -62,9 +64,8 @@ class _UnitVectors:
         self.paired = paired
 
     def forward(self, job: Job, x: Array, y: None, keep: bool) -> tuple[Array, None]:
-        norms, state = self.paired.forward(job, x, None, True)
-        lengths = norms.clip(None, job.params.floor) / job.params.floor
-        return self.paired.backward(job, x, None, state, lengths[...], (True, False))[0], None
+        lengths, state = self.paired.forward(job, x, None, True)
+        return self.paired.backward(job, x, None, state, lengths, (True, False))[0], None
 
     def backward(self, job: Job, x: Array, y: None, residual: None, grad: Array, needs: Needs) -> Any:
         state: Array = self.paired.forward(job, x, grad, True)[1]
