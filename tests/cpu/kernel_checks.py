@@ -7,11 +7,13 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 import nearfar as nf
-from nearfar.engines.cpu import all_pairs, gradients, host, paired
+from nearfar.engines.cpu import all_pairs, gradients, host, logsumexp, paired
 from nearfar.frameworks import numpy as framework
+from nearfar.operators.logsumexp_plans import plan_logsumexp
 from nearfar.operators.measures import named_measure
 from nearfar.operators.plans import plan_all_pairs, plan_paired
 from nearfar.testing import OPERATORS
+from nearfar.testing.logsumexp import LOGSUMEXP_OF_FOUR
 
 
 def against_guard_pages(values, at_end):
@@ -82,10 +84,24 @@ def check_search():
         np.testing.assert_allclose(values, np.take_along_axis(exact, indices, 1), rtol=1e-5)
 
 
+def check_logsumexp():
+    random = np.random.default_rng(0)
+    for n, m, d in [(2, 1, 2), (37, 13, 7), (3, 2101, 3), (401, 419, 5)]:
+        arrays = [np.asarray(random.standard_normal(shape), np.float32) for shape in ((n, d), (m, d), (), (m,))]
+        forms = ((array.shape, array.dtype) for array in arrays)
+        job = plan_logsumexp(framework, named_measure(None, {}), *forms, "float64").job
+        expected = LOGSUMEXP_OF_FOUR.expected([array.astype(np.float64) for array in arrays], {})
+        out, residual = logsumexp.forward(job, *arrays, True)
+        found = logsumexp.backward(job, *arrays, residual, expected.upstream.astype(np.float32), (True,) * 4)
+        for actual, wanted in zip((out, *found), (expected.values, *expected.gradients), strict=True):
+            wanted.check(actual.astype(np.float64), "float32")
+
+
 if __name__ == "__main__":
     check_ragged_sizes("float32", metric="euclidean")
     check_ragged_sizes("float16", metric="cosine")
     check_ragged_sizes("float64", metric="minkowski", p=1.7)
     check_every_half()
     check_search()
+    check_logsumexp()
     print(host.VECTOR_BYTES)

@@ -130,6 +130,12 @@ def test_a_tiny_scale_brings_values_that_overflow_back_into_range(backend, metri
         assert np.isfinite(backend.check(LOGSUMEXP, x, y, metric=metric, scale=scale)).all()
 
 
+@pytest.mark.parametrize("d", [3, 1100])
+def test_subnormal_distances_keep_their_gradient(torch_backend, d):
+    x, y = (1e-43 * array for array in normal((3, d), (4, d)))
+    torch_backend.check(LOGSUMEXP, x, y, metric="euclidean", scale=-1)
+
+
 @pytest.mark.parametrize("increment", [0, 1e-5], ids=["equal", "rising"])
 def test_error_does_not_grow_with_the_number_of_terms(backend, increment):
     bias = rounded(increment * np.arange(300_000), "float32")
