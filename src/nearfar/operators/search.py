@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from nearfar.engines.job import Array
-from nearfar.frameworks.dispatch import Framework, adopt, framework_of
+from nearfar.frameworks.dispatch import Framework, adopt, framework_of, led_by
 from nearfar.metrics.catalogue import PLAIN, Measure
 from nearfar.operators.dask import graphs, holds_dask
 from nearfar.operators.measures import named_measure
@@ -13,7 +13,7 @@ from nearfar.operators.paired import apply_paired
 from nearfar.operators.plans import aligned, check_sets
 from nearfar.operators.prepared_rows import prepared_sets
 from nearfar.operators.search_blocks import BlockedSearch, DifferentiableBlocks, Sides, is_streamed
-from nearfar.operators.search_calls import Matches, Neighbours, SearchCall, adopt_lengths, for_reuse
+from nearfar.operators.search_calls import Matches, Neighbours, SearchCall, WholeSearch, adopt_lengths, for_reuse
 from nearfar.operators.search_plans import (
     check_distance,
     check_second_lengths,
@@ -30,7 +30,7 @@ _MOST_POINTS, _LARGE_COORDINATE = 2.0**32, 2.0**32
 
 def adopt_sides(queries: Any, corpus: Any, names: tuple[str, str]) -> tuple[Framework, Array, Array]:
     framework, queries, corpus = adopt(queries, corpus, names)
-    if queries.device != corpus.device:
+    if framework.device(queries) != framework.device(corpus):
         raise ValueError(f"{names[0]} and {names[1]} must be on one device, got {queries.device} and {corpus.device}")
     return framework, queries, corpus
 
@@ -53,22 +53,24 @@ def _adopted(given: Sides, is_unread: tuple[bool, bool] = (False, False)) -> tup
     return framework, Sides(queries, corpus, query_lengths, corpus_lengths)
 
 
-def _whole_call(framework: Framework, measure: Measure, params: dict[str, Any], sides: Sides) -> SearchCall:
+def _whole_call(framework: Framework, measure: Measure, params: dict[str, Any], sides: Sides) -> WholeSearch:
     queries, corpus = prepared_sets(framework, measure, params, sides.queries, sides.corpus, ("queries", "corpus"))
-    return SearchCall(framework, measure, queries, corpus, sides.query_lengths, sides.corpus_lengths)
+    return WholeSearch(framework, measure, queries, corpus, sides.query_lengths, sides.corpus_lengths)
 
 
 def _call(
     metric: str | None, params: dict[str, Any], given: Sides, progress: bool
-) -> SearchCall | BlockedSearch | DifferentiableBlocks:
+) -> WholeSearch | BlockedSearch | DifferentiableBlocks:
     measure = named_measure(metric, params, given.queries, given.corpus)
+    if params:
+        given = given._replace(queries=led_by(given.queries, "queries", *params.values()))
     is_unread = is_streamed(given.queries, measure), is_streamed(given.corpus, measure)
     if progress or any(is_unread):
         arrays = *given, *params.values()
         if all(framework_of(one).is_concrete(one) for one in arrays):
             framework, sides = _adopted(given, is_unread)
             if any(getattr(one, "requires_grad", False) for one in arrays):
-                return DifferentiableBlocks(_whole_call(framework, measure, params, sides), progress)
+                return DifferentiableBlocks(_whole_call(framework, measure, params, sides).call(), progress)
             return BlockedSearch(framework, measure, params, sides, progress)
     framework, sides = _adopted(given)
     return _whole_call(framework, measure, params, sides)
@@ -128,7 +130,7 @@ def _mean_nearest(framework: Framework, measure: Measure, x: Array, y: Array, *l
     values, indices = (one[..., 0] for one in SearchCall(framework, measure, x, y, *lengths).knn(1))
     xp = framework.xp
     if lengths[0] is None and lengths[1] is None:
-        weights = xp.ones(x.shape[-2], dtype=values.dtype, device=values.device) / x.shape[-2]
+        weights = xp.ones(x.shape[-2], dtype=values.dtype, device=framework.device(values)) / x.shape[-2]
     else:
         # An item with an empty set has no neighbours, so its count makes every weight NaN.
         is_found = indices >= 0
@@ -158,12 +160,21 @@ def chamfer(
     """
     measure, names = named_measure(metric, params, x, y), ("x", "y")
     check_distance(measure)
-    framework, x, y = adopt_sides(x, y, names)
+    framework, x, y = adopt_sides(led_by(x, "x", *params.values()), y, names)
     # Planned here so that a refusal names this function's arguments.
     forms = (x.shape, y.shape), (x.dtype, y.dtype)
-    plan = plan_search(framework, measure, *forms, framework.widest_float(x), True, names)
+    search = plan_search(framework, measure, *forms, framework.widest_float(x), True, names).search
     x_lengths = adopt_lengths(framework, x_lengths, "x_lengths", x)
     y_lengths = adopt_lengths(framework, y_lengths, "y_lengths", y)
+    if measure.preparation:  # its parameters are arrays, which no program can be keyed on
+        return _chamfer(framework, measure, search.working_type, params, x, y, x_lengths, y_lengths)
+    return framework.as_one(_chamfer, framework, measure, search.working_type)({}, x, y, x_lengths, y_lengths)
+
+
+def _chamfer(
+    framework: Framework, measure: Measure, working_type: str, params: dict[str, Any], *arrays: Array
+) -> Array:
+    (x, y, x_lengths, y_lengths), names = arrays, ("x", "y")
     x, y = for_reuse(framework, x, y, names), for_reuse(framework, y, x, names)
 
     def both_ways(x: Array, y: Array) -> Array:
@@ -173,7 +184,7 @@ def chamfer(
         return there + back + math.nan if x.shape[-2] == 0 or y.shape[-2] == 0 else there + back
 
     def shrunk() -> Array:
-        sides = [framework.astype(side, plan.search.working_type) for side in (x, y)]
+        sides = [framework.astype(side, working_type) for side in (x, y)]
         is_large = _have_large_coordinates(*sides)
         one = framework.xp.ones_like(is_large, dtype=sides[0].dtype)
         factor = framework.xp.where(is_large, _MOST_POINTS ** (-1 / degree), one)

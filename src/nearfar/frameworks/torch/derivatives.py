@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 from nearfar.engines.job import Array, Job, Needs
 from nearfar.engines.job import Gradients as Gradients
 from nearfar.engines.portable.duals import Dual, dual
+from nearfar.frameworks.batching import as_all_pairs, batched
 from nearfar.frameworks.torch import batching, library, private
 from nearfar.frameworks.torch.kernels import check_inputs, pattern_module
 from nearfar.frameworks.torch.library import Inputs
@@ -124,8 +125,8 @@ class _Value(torch.autograd.Function):
         # A residual belongs to one job, so only a call that needs none is free to become another.
         keep = keep and library.has_own_residual(job)
         repeats = size if keep or job.pattern == "logsumexp" else 1
-        job, moved = batching.batched(job, size, *map(batching.in_front, inputs, axes, (repeats,) * len(axes)))
-        if keep or (crossed := batching.as_all_pairs(job)) is None:
+        job, moved = batched(job, size, *map(batching.in_front, inputs, axes, (repeats,) * len(axes)))
+        if keep or (crossed := as_all_pairs(job)) is None:
             out, residual = forward(job, engine, moved, keep)
             return (out, residual), (0, None if residual is None else 1)
         job, (for_x, for_y, for_out) = crossed
@@ -170,7 +171,7 @@ class _Gradient(torch.autograd.Function):
         size = info.batch_size
         places = (*(0,) * len(needs), int(library.has_own_residual(job)), 0)
         *inputs, residual, grad = map(batching.in_front, tensors, axes[3:], (size,) * len(tensors), places)
-        whole, aligned = batching.batched(job, size, *inputs)
+        whole, aligned = batched(job, size, *inputs)
         found = backward(whole, engine, aligned, None if residual is None else residual.contiguous(), grad, needs)
         results = tuple(
             None if one is None else one.reshape(like.shape) for one, like in zip(found, inputs, strict=True)

@@ -1,7 +1,7 @@
 """Derivatives of every order, in both modes, for the values that a search has found.
 
 `nearfar::listed` returns the values that it is given, and has the derivatives of the metric on the
-listed pairs (see `gradients`). The gradient, `nearfar::listed_backward`, works in chunks. Tangents
+listed pairs (see `listing`). The gradient, `nearfar::listed_backward`, works in chunks. Tangents
 and the gradient's own derivatives gather all pairs at once, and come from the portable engine.
 """
 
@@ -13,16 +13,18 @@ import torch
 from nearfar.engines.job import Array, Needs
 from nearfar.engines.portable import paired as portable_paired
 from nearfar.engines.portable import search as portable_search
+from nearfar.engines.portable import torch_arrays
 from nearfar.engines.portable.duals import dual
 from nearfar.engines.search import Search
+from nearfar.frameworks import listing
 from nearfar.frameworks.torch import derivatives as paired
 from nearfar.frameworks.torch import private
 from nearfar.frameworks.torch.batching import in_front
 from nearfar.frameworks.torch.derivatives import Gradients, wants_gradient
 from nearfar.frameworks.torch.library import LIBRARY, filled
 from nearfar.frameworks.torch.search import library
-from nearfar.frameworks.torch.search.gathering import add_rows, gather, picked, stacked
-from nearfar.frameworks.torch.search.gradients import gradients, paired_job
+from nearfar.frameworks.torch.search.gathering import add_rows, gather, picked
+from nearfar.frameworks.torch.search.gradients import gradients
 
 
 @private.never_compiled
@@ -36,30 +38,28 @@ def knn(search: Search, engine: str | None, queries: Array, corpus: Array, lengt
         search, queries.detach(), corpus.detach(), lengths[0], lengths[1], k, tiled=False
     )
     # The same formula again, so that a gradient meets no row but the neighbours.
-    whole = _Whole(search, queries.flatten(0, 1), corpus.flatten(0, 1), None, _columns(corpus, indices))
+    whole = _Whole(
+        search,
+        queries.flatten(0, 1),
+        corpus.flatten(0, 1),
+        *listing.of_neighbours(torch_arrays, queries.shape, corpus.shape, indices),
+    )
     x, y = whole.sides(picked)
     again = portable_paired.forward(whole.job, x, y, False, tiled=False)[0]
     return torch.where(indices >= 0, again.reshape(indices.shape), values), indices
 
 
-def _columns(corpus: Array, indices: Array) -> Array:
-    return stacked(indices, corpus.shape[1]).flatten(0, 1)
-
-
 def of_neighbours(search: Search, engine: str | None, queries: Array, corpus: Array, *found: Array) -> Array:
     values, indices = found
-    rows = None
-    if queries.shape[0] != corpus.shape[0]:
-        rows = torch.arange(queries.shape[1], device=queries.device).repeat(corpus.shape[0])
-    return _listed(search, engine, values, queries.flatten(0, 1), corpus.flatten(0, 1), rows, _columns(corpus, indices))
+    pairs = listing.of_neighbours(torch_arrays, queries.shape, corpus.shape, indices)
+    return _listed(search, engine, values, queries.flatten(0, 1), corpus.flatten(0, 1), *pairs)
 
 
 def of_matches(search: Search, engine: str | None, queries: Array, corpus: Array, *found: Array) -> Array:
-    (values, indices, offsets), (n, m) = found, (max(queries.shape[1], 1), corpus.shape[1])
-    rows = torch.repeat_interleave(offsets.diff(), output_size=len(indices))
-    columns = (indices + rows // n * m)[:, None]
-    rows = rows if len(queries) == len(corpus) else rows % n
-    return _listed(search, engine, values, queries.flatten(0, 1), corpus.flatten(0, 1), rows, columns)
+    values, indices, offsets = found
+    owners = torch.repeat_interleave(offsets.diff(), output_size=len(indices))
+    pairs = listing.of_matches(queries.shape, corpus.shape, indices, owners)
+    return _listed(search, engine, values, queries.flatten(0, 1), corpus.flatten(0, 1), *pairs)
 
 
 def _listed(search: Search, engine: str | None, values: Array, x: Array, y: Array, *pairs: Array) -> Array:
@@ -77,7 +77,7 @@ class _Whole:
         self.sources = x, y
         self.indices = torch.where(columns >= 0, rows[:, None], -1).flatten(), columns.flatten()
         self.dtype, shape = getattr(torch, search.working_type), (*columns.shape, x.shape[1])
-        self.job = paired_job(search, shape, shape)
+        self.job = listing.paired_job(search, shape, shape)
 
     def sides(self, pick: Callable[[Array, Array], Array], sources: Any = None) -> list[Array]:
         both = zip(sources or self.sources, self.indices, strict=True)
@@ -119,16 +119,9 @@ def _value_backward(context: Any, grad: Array | None) -> tuple[Array | None, ...
 
 def _mapped(size: int, axes: Any, needs: Needs, x: Array, y: Array, rows: Array, columns: Array) -> tuple[Array, ...]:
     """A batch of lists as one list. A side that is not mapped is repeated only for gradients of its own."""
-    columns = in_front(columns, axes[3], size)
-    if axes[1] is not None or needs[1]:
-        y = in_front(y, axes[1], size)
-        y, columns = y.flatten(0, 1), stacked(columns, y.shape[1])
-    if axes[0] is not None or needs[0]:
-        x = in_front(x, axes[0], size)
-        x, rows = x.flatten(0, 1), None if rows is None else stacked(in_front(rows, axes[2], size), x.shape[1])
-    else:
-        rows = in_front(torch.arange(len(x), device=x.device) if rows is None else rows, axes[2], size)
-    return x, y, None if rows is None else rows.flatten(), columns.flatten(0, 1)
+    x, y = (in_front(one, axis, size if need else 1) for one, axis, need in zip((x, y), axes, needs, strict=False))
+    pairs = in_front(rows, axes[2], 1), in_front(columns, axes[3], 1)
+    return x.flatten(0, 1), y.flatten(0, 1), *listing.mapped(torch_arrays, size, x.shape, y.shape, *pairs)
 
 
 class _Ordinary(torch.autograd.Function):

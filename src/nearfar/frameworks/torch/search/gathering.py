@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from nearfar.engines.job import Array
+from nearfar.engines.portable import torch_arrays
+from nearfar.frameworks.listing import stacked
 from nearfar.frameworks.torch import private
 from nearfar.frameworks.torch.batching import in_front
 from nearfar.frameworks.torch.library import LIBRARY
@@ -40,12 +42,6 @@ def picked(source: Array, rows: Array) -> Array:
     return torch.where(rows[:, None] >= 0, source.index_select(0, rows.clamp_min(0)), 0.0)
 
 
-def stacked(rows: Array, count: int) -> Array:
-    """Indices into one of several arrays of `count` rows, by their first axis, as indices into all of them."""
-    starts = torch.arange(rows.shape[0], device=rows.device) * count
-    return torch.where(rows >= 0, rows + starts.reshape(-1, *(1,) * (rows.ndim - 1)), -1)
-
-
 class _Linear(torch.autograd.Function):
     """Of (source or terms, rows, the number of rows that are indexed)."""
 
@@ -58,7 +54,7 @@ class _Linear(torch.autograd.Function):
 
 def _mapped(function: Callable[..., Array], size: int, axes: Any, values: Array, rows: Array, count: int) -> Array:
     values, rows = in_front(values, axes[0], size), in_front(rows, axes[1], size)
-    return function(values.flatten(0, 1), stacked(rows, count).flatten(), size * count)
+    return function(values.flatten(0, 1), stacked(torch_arrays, rows, count).flatten(), size * count)
 
 
 def _tangent(function: Callable[..., Array], context: Any, tangent: Array) -> Array:

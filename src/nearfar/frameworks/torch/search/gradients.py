@@ -1,16 +1,12 @@
-"""The first derivative of listed pairs on any engine: its paired backward, on bounded chunks of gathered rows.
-
-Pairs are listed as `columns` (q, k), the rows of y (-1 for none), against `rows` (q,), the rows of x.
-Without `rows`, the i-th k pairs belong to row i of x.
-"""
+"""The first derivative of listed pairs on any engine: its paired backward, on bounded chunks of gathered rows."""
 
 from typing import Any
 
 import torch
 
-from nearfar.engines.job import Array, Job, Needs, Shape
+from nearfar.engines.job import Array, Needs
 from nearfar.engines.search import Search
-from nearfar.frameworks.caching import remembered
+from nearfar.frameworks.listing import INDEX_SIZE, paired_job
 from nearfar.frameworks.torch.derivatives import Gradients
 from nearfar.frameworks.torch.kernels import pattern_module
 from nearfar.frameworks.torch.search.row_sums import RowSums
@@ -18,20 +14,11 @@ from nearfar.frameworks.torch.search.row_sums import RowSums
 # Elements in each of a chunk's half a dozen temporaries. On a CPU they stay in the outer cache; an
 # accelerator needs more work to hide its launches.
 _CPU_CHUNK_SIZE, _ACCELERATOR_CHUNK_SIZE = 2**20, 2**24
-# A pair's indices take as much room as this many coordinates.
-_INDEX_SIZE = 4
 
 
 def chunk_pairs(like: Array) -> int:
     size = _CPU_CHUNK_SIZE if like.is_cpu else _ACCELERATOR_CHUNK_SIZE
-    return max(size // (int(like.shape[-1]) + _INDEX_SIZE), 1)
-
-
-@remembered
-def paired_job(search: Search, x_shape: Shape, y_shape: Shape) -> Job:
-    """For gathered rows of the working type, y being (q, k, d)."""
-    types = (search.working_type,) * 3
-    return Job("paired", search.metric, search.params, tuple(x_shape), tuple(y_shape), *types, tuple(y_shape[:2]), (2,))
+    return max(size // (int(like.shape[-1]) + INDEX_SIZE), 1)
 
 
 def gradients(

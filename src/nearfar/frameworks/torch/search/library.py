@@ -9,7 +9,9 @@ from weakref import WeakValueDictionary
 import torch
 
 from nearfar.engines.job import Array
+from nearfar.engines.portable import torch_arrays
 from nearfar.engines.search import Search
+from nearfar.frameworks.batching import mapped_knn
 from nearfar.frameworks.caching import remembered
 from nearfar.frameworks.searching import Preparations
 from nearfar.frameworks.torch import private
@@ -102,24 +104,13 @@ def _fake_knn(queries: Array, corpus: Array, query_lengths: Array, corpus_length
 
 
 def _batched_knn(info: Any, axes: Any, queries: Array, corpus: Array, *rest: Any) -> Any:
-    """A corpus that is not mapped stays one corpus: the mapped queries become more of its rows."""
-    size, (query_lengths, corpus_lengths, k, *fields) = info.batch_size, rest
     search, _ = rebuilt(queries, corpus, rest[3:])
-    if all(axis is None for axis in axes[1:4]) and not search.excludes_self:
-        rows = queries.movedim(axes[0], 1)
-        n = rows.shape[2]
-        found = torch.ops.nearfar.knn.default(rows.flatten(1, 2), corpus, None, corpus_lengths, k, *fields)
-        values, indices = (one.unflatten(1, (size, n)) for one in found)
-        if query_lengths is not None:
-            is_real = torch.arange(n, device=rows.device)[:, None] < query_lengths[:, None, None, None]
-            worst = -torch.inf if search.metric.is_similarity else torch.inf
-            values, indices = torch.where(is_real, values, worst), torch.where(is_real, indices, -1)
-        return (values, indices), (1, 1)
-    sides = [in_front(one, axis, size) for one, axis in zip((queries, corpus, *rest[:2]), axes, strict=False)]
-    batch = sides[1].shape[1]
-    sides[0] = sides[0].expand(-1, batch, -1, -1)
-    found = torch.ops.nearfar.knn.default(*(None if one is None else one.flatten(0, 1) for one in sides), k, *fields)
-    return tuple(one.unflatten(0, (size, batch)) for one in found), (0, 0)
+    sides = (in_front(one, axis, 1) for one, axis in zip((queries, corpus, *rest[:2]), axes, strict=False))
+
+    def knn(*arrays: Array) -> Any:
+        return torch.ops.nearfar.knn.default(*arrays, *rest[2:])
+
+    return mapped_knn(torch_arrays, search, info.batch_size, knn, *sides), (0, 0)
 
 
 def _refuse_radius(*arguments: Any) -> Any:
