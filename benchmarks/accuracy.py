@@ -166,39 +166,50 @@ def trials(seed: int, groups: int, draws: int, pattern="", only=()) -> Iterator[
 
 
 @np.errstate(all="ignore")
-def main() -> None:
+def main(arguments: list[str] | None = None) -> int:
+    """Returns the number of failures."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pattern", nargs="?", default="")
     for name, default in (("seed", 0), ("groups", 100), ("draws", 20)):
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--only", nargs="+", default=())
     parser.add_argument("--backend", default="", help="a part of a backend's name, such as cpu or torch-portable")
-    options = parser.parse_args()
-    calls, failures, worst, drawn = Counter(), Counter(), defaultdict(float), 0
+    options = parser.parse_args(arguments)
+    calls, with_gradients, failures, worst, drawn = Counter(), Counter(), Counter(), defaultdict(float), 0
     for name, random, trial in trials(options.seed, options.groups, options.draws, options.pattern, options.only):
         drawn += 1
         for backend in backends_for(random, trial.group, lambda backend: options.backend in str(backend)):
             if not trial.is_in_contract(backend):
                 continue
             row = str(backend), working_type((trial.group.dtype,), backend.widest)
-            calls[row] += 1
+            shares = defaultdict(float)
             try:
                 for part, share in trial.shares(backend):
-                    worst[row, part] = max(worst[row, part], share)
+                    shares[part] = max(shares[part], share)
             except Exception as error:
                 failures[row] += 1
                 message = " ".join(f"{type(error).__name__}: {error}".split())
                 print(f"{name} {trial.group} on {backend}: {trial.draw}\n    {message}", flush=True)
-    print(f"\nSeed {options.seed}: {drawn:,} draws. The worst errors of those that pass, as shares of the tolerance:\n")
+            calls[row] += 1
+            with_gradients[row] += "gradients" in shares
+            for part, share in shares.items():
+                worst[row, part] = max(worst[row, part], share)
+    print(f"\nSeed {options.seed}: {drawn:,} draws. The worst errors that pass, as shares of the tolerance:\n")
     print_table(
-        ["Backend", "Arithmetic", "Draws", "Failures", "Values", "Gradients"],
+        ["Backend", "Arithmetic", "Calls", "With gradients", "Failures", "Values", "Gradients"],
         (
-            [*row, calls[row], failures[row], *(f"{worst[row, part]:.2f}" for part in ("values", "gradients"))]
+            [
+                *row,
+                calls[row],
+                with_gradients[row],
+                failures[row],
+                *(f"{worst[row, part]:.2f}" for part in ("values", "gradients")),
+            ]
             for row in sorted(calls)
         ),
     )
-    sys.exit(bool(failures))
+    return failures.total()
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main() > 0)

@@ -14,7 +14,7 @@ from nearfar.testing import FITTED_METRICS, METRICS, OPERATORS, Operator, Sample
 from nearfar.testing.dtypes import FLOATS, LIMITS, as_values_of, rounded, working_type
 
 # The flops of a draw. Most are small, some reach the blocked kernels and the screens, and a few have long rows.
-FLOPS = {(1e2, 3e5): 0.93, (3e5, 1e7): 0.06, (3e6, 2e7): 0.01}
+FLOPS = {(1e2, 1e5): 0.96, (1e5, 5e6): 0.035, (3e6, 1.2e7): 0.005}
 LONGEST = 1_000_000
 TYPE_SHARES = {"float32": 0.55, "float64": 0.33, "float16": 0.04, "bfloat16": 0.04, "uint8": 0.02, "int32": 0.02}
 LAYOUTS = ("C", "C", "transposed", "strided", "reversed")

@@ -31,6 +31,10 @@ def test_every_metric(gpu, name, dtype):
     gpu.check(PAIRED, *awkward_rows(37, largest), dtype=dtype, **METRICS[name].keywords)
 
 
+def test_unit_vectors(gpu):
+    gpu.check(OPERATORS["compat.torch.normalize"], awkward_rows(37)[0])
+
+
 @pytest.mark.parametrize("p", [p for p in NORM_ORDERS if p < 0])
 def test_negative_orders(gpu, p):
     gpu.check(NORM, awkward_rows(37)[0], p=p, axis=1)

@@ -49,12 +49,14 @@ class Backend:
         return is_on_device and dtype in operator.dtypes(self.engine, self.framework)
 
     def dtype(self, name: str) -> Any:
+        if (self.framework, name) == ("numpy", "bfloat16"):
+            return importlib.import_module("ml_dtypes").bfloat16
         return getattr(importlib.import_module("jax.numpy" if self.framework == "jax" else self.framework), name)
 
     def array(self, values: Any, dtype: str = "float32") -> Any:
         """A fresh array of this backend, with its axes in the same order in memory."""
         if self.framework == "numpy":
-            return np.array(values, dtype)
+            return np.array(values, self.dtype(dtype))
         if self.framework == "jax":
             return importlib.import_module("jax").device_put(np.array(values, self.dtype(dtype)))
         import torch

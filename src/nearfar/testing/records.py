@@ -99,7 +99,7 @@ class Operator:
         return self.reference(arrays, upstream, **keywords)
 
     def dtypes(self, engine: str, framework: str = "torch") -> tuple[str, ...]:
-        """The input types that an engine takes from a framework. NumPy has no bfloat16; "gpu" takes only tensors."""
+        """The input types that an engine takes from a framework. "gpu" takes only tensors."""
         if framework not in self.frameworks or (engine == "gpu" and framework != "torch"):
             return ()
-        return tuple(dtype for dtype in self.input_types if (dtype, framework) != ("bfloat16", "numpy"))
+        return self.input_types
