@@ -160,7 +160,7 @@ def test_frames_are_read_by_their_columns(kind):
         ({"metric": "precomputed"}, X, ValueError, "metric must be a distance between rows of features"),
         ({"metric": "taxi"}, X, ValueError, "metric must be one of .*cityblock.*got 'taxi'"),
         ({"metric": np.dot}, X, ValueError, "'metric' parameter .* must be an instance of 'str'"),
-        ({"metric_params": {"q": 1}}, X, TypeError, "got q=1"),
+        ({"metric_params": {"q": 1}}, X, TypeError, "got the parameter q"),
     ],
 )
 def test_what_cannot_be_fitted_is_named(kind, params, rows, error, message):

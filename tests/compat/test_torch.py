@@ -110,7 +110,7 @@ def test_unusual_calls(call):
         ("cdist", [np.ones((2, 3)), values(2, 3)], {}, TypeError, "x1 must be a Tensor, got ndarray"),
         ("pairwise_distance", [values(2, 3), 1.0], {}, TypeError, "x2 must be a Tensor, got float"),
         ("normalize", [[1.0]], {}, (TypeError, AttributeError), "input must be a Tensor, got list"),
-        ("vector_norm", [values(2, 3).to_sparse()], {}, NotImplementedError, "x must be a dense tensor"),
+        ("pdist", [values(2, 3).to_sparse()], {}, (NotImplementedError, RuntimeError), "input must be a dense tensor"),
         (
             "cosine_similarity",
             [values(2, 3), values(2, 3).to("meta")],
@@ -134,6 +134,15 @@ def test_both_refuse(name, inputs, keywords, error, message):
         ORIGINALS[name](*inputs, **keywords)
     with pytest.raises(error, match=message):
         getattr(drop_ins, name)(*inputs, **keywords)
+
+
+def test_a_sparse_vector_norm_is_whatever_this_pytorch_makes_of_it():
+    x = values(2, 3)
+    if torch.__version__ >= "2.14":
+        assert_close(drop_ins.vector_norm(x.to_sparse(), 1), x.abs().sum())
+    else:
+        with pytest.raises(NotImplementedError):
+            drop_ins.vector_norm(x.to_sparse(), 1)
 
 
 @pytest.mark.parametrize("name", ["norm", "vector_norm", "normalize"])

@@ -101,8 +101,12 @@ def vector_norm(
     keepdims: bool = False,
 ) -> Tensor:
     """`torch.linalg.vector_norm`: the norm of order `ord` over `dim`, or over everything."""
+    dim, keepdim = dim if axis is None else axis, keepdim or keepdims
+    if isinstance(x, Tensor) and x.is_sparse:  # PyTorch takes it from 2.14 on
+        result: Tensor = torch.linalg.vector_norm(x, ord, dim, keepdim, dtype=dtype, out=out)
+        return result
     check_tensor(x, "x")
-    return _norm(x, real(ord, "ord"), dim if axis is None else axis, keepdim or keepdims, dtype, out)
+    return _norm(x, real(ord, "ord"), dim, keepdim, dtype, out)
 
 
 def _vector_order(p: Any, dim: Dim) -> float | None:
