@@ -2,13 +2,13 @@
 
 import math
 import numbers
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from nearfar.metrics import angles, centring, entropy, gaps, powers, ratios, weighted, whitening
 from nearfar.metrics.definition import Fold, Metric, Params
 from nearfar.metrics.preparation import Preparation
+from nearfar.metrics.weighted import Weighting
 
 
 def _above_one(gap: gaps.Gap) -> list[Metric]:
@@ -29,27 +29,6 @@ def _minkowski_family(gap: gaps.Gap) -> list[Metric]:
     ]
 
 
-METRICS: dict[str, Metric] = {
-    metric.name: metric
-    for metric in (
-        *(replace(metric, has_box_bound=True) for metric in _minkowski_family(gaps.plain_gap)),
-        *(replace(metric, name=f"shifted_{metric.name}") for metric in _minkowski_family(gaps.shifted_gap)),
-        replace(gaps.sqeuclidean(gaps.plain_gap), has_box_bound=True),
-        gaps.half_sqeuclidean(gaps.plain_gap),
-        gaps.floored_cityblock(gaps.plain_gap),
-        angles.DOT,
-        angles.COSINE,
-        angles.COSINE_SIMILARITY,
-        ratios.CANBERRA,
-        ratios.BRAYCURTIS,
-        ratios.HAMMING,
-        ratios.JACCARD,
-        entropy.JENSENSHANNON,
-        whitening.MAHALANOBIS,
-    )
-}
-
-
 @dataclass(frozen=True, eq=False)
 class Measure:
     """A metric with its run-time values. It hashes by identity, so callers keep and reuse it."""
@@ -59,24 +38,65 @@ class Measure:
     preparation: Preparation | None = None
 
 
-def _weighted(form: Callable[[Metric], Metric], preparation: Preparation, *names: str) -> dict[str, Measure]:
-    return {name: Measure(form(METRICS[name]), preparation=preparation) for name in names}
+class _Entry(NamedTuple):
+    plain: Measure
+    weighted: Measure | None
 
 
-# What `w` makes of each metric. Above p = 1 it stretches the gap, which is what the scales keep in range.
-_WEIGHTED: dict[str, Measure] = {
-    **{
-        metric.name: Measure(weighted.stretched(metric), preparation=weighted.STRETCHES)
-        for metric in (*_above_one(weighted.stretched_gap), gaps.sqeuclidean(weighted.stretched_gap))
-    },
-    **_weighted(weighted.of_a_sum, weighted.TERM_WEIGHTS, "unequal_count", "cityblock", "canberra"),
-    **_weighted(weighted.of_a_root, weighted.TERM_WEIGHTS, "p_below_one", "p_0.5"),
-    **_weighted(weighted.of_a_ratio, weighted.RELATIVE_WEIGHTS, "braycurtis", "hamming", "jaccard"),
-    **{name: Measure(METRICS[name], preparation=centring.WEIGHTED_COSINE) for name in ("cosine", "cosine_similarity")},
-    "chebyshev": Measure(METRICS["chebyshev"], preparation=weighted.MASK),
-    "correlation": Measure(angles.COSINE, preparation=centring.WEIGHTED_CORRELATION),
+def _entry(metric: Metric, weighting: Weighting | None = None, preparation: Preparation | None = None) -> _Entry:
+    with_weights = weighting and Measure(weighting.form(metric), preparation=weighting.preparation)
+    return _Entry(Measure(metric, preparation=preparation), with_weights)
+
+
+_STRETCHED = {
+    metric.name: weighted.stretched(metric)
+    for metric in (*_above_one(weighted.stretched_gap), gaps.sqeuclidean(weighted.stretched_gap))
 }
-METRICS |= {measure.metric.name: measure.metric for measure in _WEIGHTED.values()}
+_GAP_WEIGHTINGS = {
+    **dict.fromkeys(_STRETCHED, Weighting(weighted.STRETCHES, lambda metric: _STRETCHED[metric.name])),
+    **dict.fromkeys(("unequal_count", "cityblock"), weighted.IN_A_SUM),
+    **dict.fromkeys(("p_below_one", "p_0.5"), weighted.UNDER_A_ROOT),
+    "chebyshev": weighted.AS_A_MASK,
+}
+_OF_GAPS = {
+    metric.name: _entry(replace(metric, has_box_bound=True), _GAP_WEIGHTINGS.get(metric.name))
+    for metric in (*_minkowski_family(gaps.plain_gap), gaps.sqeuclidean(gaps.plain_gap))
+}
+
+# One line here makes a metric public, in every pattern, engine and framework.
+_PUBLIC: dict[str, _Entry] = {
+    **dict.fromkeys(("euclidean", "l2", "minkowski"), _OF_GAPS["euclidean"]),
+    **dict.fromkeys(("cityblock", "l1", "manhattan"), _OF_GAPS["cityblock"]),
+    "sqeuclidean": _OF_GAPS["sqeuclidean"],
+    "chebyshev": _OF_GAPS["chebyshev"],
+    "seuclidean": _entry(_STRETCHED["euclidean"], preparation=weighted.STANDARDISED),
+    "mahalanobis": _entry(whitening.MAHALANOBIS, preparation=whitening.WHITENING),
+    "dot": _entry(angles.DOT),
+    "cosine": _entry(angles.COSINE, centring.IN_A_COSINE),
+    "cosine_similarity": _entry(angles.COSINE_SIMILARITY, centring.IN_A_COSINE),
+    "correlation": _entry(angles.COSINE, centring.IN_A_CORRELATION, centring.CORRELATION),
+    "jensenshannon": _entry(entropy.JENSENSHANNON, preparation=entropy.SHARES),
+    "canberra": _entry(ratios.CANBERRA, weighted.IN_A_SUM),
+    "braycurtis": _entry(ratios.BRAYCURTIS, weighted.IN_A_RATIO),
+    "hamming": _entry(ratios.HAMMING, weighted.IN_A_RATIO),
+    "jaccard": _entry(ratios.JACCARD, weighted.IN_A_RATIO),
+}
+PUBLIC_NAMES = tuple(sorted(_PUBLIC))
+
+# What each name means without parameters, and no name at all.
+PLAIN: dict[str | None, Measure] = {name: entry.plain for name, entry in _PUBLIC.items()}
+PLAIN[None] = PLAIN["euclidean"]
+
+# By their own names, which graphs and kernels go by. The last ones serve only the drop-ins.
+METRICS: dict[str, Metric] = {
+    metric.name: metric
+    for metric in (
+        *(measure.metric for entry in (*_OF_GAPS.values(), *_PUBLIC.values()) for measure in entry if measure),
+        *(replace(metric, name=f"shifted_{metric.name}") for metric in _minkowski_family(gaps.shifted_gap)),
+        gaps.half_sqeuclidean(gaps.plain_gap),
+        gaps.floored_cityblock(gaps.plain_gap),
+    )
+}
 
 _NAME_BY_P = {
     -math.inf: "smallest_gap",
@@ -118,31 +138,9 @@ def floored(name: str, floor: float) -> Measure:
     return Measure(METRICS[name], Params(floor=floor))
 
 
-_BARE_NAMES = (
-    *("euclidean", "sqeuclidean", "cityblock", "chebyshev", "cosine", "cosine_similarity", "dot"),
-    *("canberra", "braycurtis", "hamming", "jaccard"),
-)
-_ALIASES = {"l1": "cityblock", "manhattan": "cityblock", "l2": "euclidean"}
-
-# What each name means without parameters, and no name at all.
-PLAIN: dict[str | None, Measure] = {
-    **{name: Measure(METRICS[name]) for name in _BARE_NAMES},
-    "minkowski": minkowski(2.0),
-    "correlation": Measure(angles.COSINE, preparation=centring.CORRELATION),
-    "jensenshannon": Measure(entropy.JENSENSHANNON, preparation=entropy.SHARES),
-    "seuclidean": Measure(METRICS["weighted_euclidean"], preparation=weighted.STANDARDISED),
-    "mahalanobis": Measure(whitening.MAHALANOBIS, preparation=whitening.WHITENING),
-}
-PLAIN |= {alias: PLAIN[name] for alias, name in _ALIASES.items()}
-PUBLIC_NAMES = tuple(sorted(map(str, PLAIN)))
-PLAIN[None] = PLAIN["euclidean"]
-
-
 def _parameter_names(metric: str) -> tuple[str, ...]:
-    if metric == "minkowski":
-        return "p", "w"
-    preparation = _WEIGHTED.get(metric, PLAIN[metric]).preparation
-    return (preparation.parameter.name,) if preparation and preparation.parameter else ()
+    preparations = [measure.preparation for measure in _PUBLIC[metric] if measure and measure.preparation]
+    return ("p",) * (metric == "minkowski") + tuple([one.parameter.name for one in preparations if one.parameter])
 
 
 def resolve(metric: str | None, names: tuple[str, ...], p: Any = 2.0) -> Measure:
@@ -153,17 +151,16 @@ def resolve(metric: str | None, names: tuple[str, ...], p: Any = 2.0) -> Measure
         raise TypeError(f"metric must be one of the names {', '.join(PUBLIC_NAMES)}; got {metric!r}")
     if metric not in PUBLIC_NAMES:
         raise ValueError(f"metric must be one of {', '.join(PUBLIC_NAMES)}; got {metric!r}")
-    name = _ALIASES.get(metric, metric)
-    measure, taken = PLAIN[name], _parameter_names(name)
+    (measure, with_weights), taken = _PUBLIC[metric], _parameter_names(metric)
     for given in names:
         if given not in taken:
             expected = f"only {' and '.join(taken)}" if taken else "no parameters"
             raise TypeError(f"metric {metric!r} takes {expected}, got the parameter {given}")
-    if name == "minkowski":
+    if metric == "minkowski":
         measure = minkowski(p)
-        name = measure.metric.name
+        with_weights = _OF_GAPS[measure.metric.name].weighted
         if measure.params.p < 0:
             raise ValueError(f"p must be at least 0 for a distance, got {p!r}")
-    if "w" not in names:
-        return measure
-    return Measure(_WEIGHTED[name].metric, measure.params, _WEIGHTED[name].preparation)
+    if with_weights and "w" in names:
+        return Measure(with_weights.metric, measure.params, with_weights.preparation)
+    return measure

@@ -4,7 +4,7 @@ import math
 
 from nearfar.metrics.definition import Params, Value
 from nearfar.metrics.preparation import Preparation, Preparer, RowOps
-from nearfar.metrics.weighted import WEIGHTS, relative
+from nearfar.metrics.weighted import WEIGHTS, Weighting, relative
 
 
 def _near_one(ops: RowOps, rows: Value, weights: Value | None) -> Value:
@@ -45,5 +45,5 @@ def _weighted_cosine(ops: RowOps, weights: Value, params: Params) -> Preparer:
 
 
 CORRELATION = Preparation(lambda ops, _, params: lambda rows: _centred(ops, rows))
-WEIGHTED_CORRELATION = Preparation(_weighted_correlation, WEIGHTS)
-WEIGHTED_COSINE = Preparation(_weighted_cosine, WEIGHTS)
+IN_A_CORRELATION = Weighting(Preparation(_weighted_correlation, WEIGHTS))
+IN_A_COSINE = Weighting(Preparation(_weighted_cosine, WEIGHTS))

@@ -5,7 +5,8 @@ Both rows of a pair hold the same weight. The terms read that of x, and each row
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeAlias
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 from nearfar.metrics.definition import Metric, Params, Value, Values
 from nearfar.metrics.preparation import Parameter, Preparation, Preparer, RowOps
@@ -81,15 +82,7 @@ def _with_weighted_terms(metric: Metric, weight_slope: WeightSlope) -> Metric:
     )
 
 
-def of_a_sum(metric: Metric) -> Metric:
-    return _with_weighted_terms(metric, slope_of_one_total)
-
-
-def of_a_root(metric: Metric) -> Metric:
-    return _with_weighted_terms(metric, slope_under_a_root)
-
-
-def of_a_ratio(metric: Metric) -> Metric:
+def _of_a_ratio(metric: Metric) -> Metric:
     """Even one that is flat in the coordinates has a slope by the weights."""
     return _with_weighted_terms(
         replace(metric, weights=ratio_weights, derivative_reads_state=True), slope_of_two_totals
@@ -124,11 +117,21 @@ def _variances(ops: RowOps, rows: Value) -> Value:
     return ops.total(columns * columns)[:, 0] / (len(rows) - 1)
 
 
-TERM_WEIGHTS = Preparation(lambda ops, w, params: _beside(ops, w), WEIGHTS)
-RELATIVE_WEIGHTS = Preparation(lambda ops, w, params: _beside(ops, relative(ops, w)), WEIGHTS)
+class Weighting(NamedTuple):
+    """What `w` does to the rows, and to the metric."""
+
+    preparation: Preparation
+    form: Callable[[Metric], Metric] = lambda metric: metric
+
+
+_AS_GIVEN = Preparation(lambda ops, w, params: _beside(ops, w), WEIGHTS)
+IN_A_SUM = Weighting(_AS_GIVEN, partial(_with_weighted_terms, weight_slope=slope_of_one_total))
+UNDER_A_ROOT = Weighting(_AS_GIVEN, partial(_with_weighted_terms, weight_slope=slope_under_a_root))
+IN_A_RATIO = Weighting(Preparation(lambda ops, w, params: _beside(ops, relative(ops, w)), WEIGHTS), _of_a_ratio)
+# Above p = 1 a weight stretches the gap, which is what the scales keep in range.
 STRETCHES = Preparation(lambda ops, w, params: _beside(ops, ops.power(w, 1 / params.p)), WEIGHTS)
 # The limit of those stretches as p grows: a coordinate counts in full, or not at all.
-MASK = Preparation(_masking, WEIGHTS)
+AS_A_MASK = Weighting(Preparation(_masking, WEIGHTS))
 STANDARDISED = Preparation(
     lambda ops, variances, params: _beside(ops, 1.0 / ops.sqrt(variances)),
     Parameter("V", is_positive=True, estimate=_variances),
