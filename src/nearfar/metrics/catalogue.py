@@ -80,6 +80,7 @@ _PUBLIC: dict[str, _Entry] = {
     "braycurtis": _entry(ratios.BRAYCURTIS, weighted.IN_A_RATIO),
     "hamming": _entry(ratios.HAMMING, weighted.IN_A_RATIO),
     "jaccard": _entry(ratios.JACCARD, weighted.IN_A_RATIO),
+    "rogerstanimoto": _entry(ratios.ROGERSTANIMOTO, weighted.IN_A_RATIO),
 }
 PUBLIC_NAMES = tuple(sorted(_PUBLIC))
 

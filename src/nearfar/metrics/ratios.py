@@ -118,6 +118,11 @@ def jaccard_terms(x: Value, y: Value, scales: Values, params: Params) -> Values:
     return counted(in_x != in_y, x), counted(in_x | in_y, x)
 
 
+def rogerstanimoto_terms(x: Value, y: Value, scales: Values, params: Params) -> Values:
+    differs = counted((x != 0.0) != (y != 0.0), x)
+    return differs * 2.0, differs + 1.0
+
+
 def flat_slopes(x: Value, y: Value, weights: Values, scales: Values, params: Params) -> tuple[Value, Value]:
     zero = counted(x != y, x) * 0.0
     return zero, zero
@@ -125,3 +130,4 @@ def flat_slopes(x: Value, y: Value, weights: Values, scales: Values, params: Par
 
 HAMMING = Metric("hamming", 2, hamming_terms, ratio, only_grad, flat_slopes, derivative_reads_state=False, degree=0)
 JACCARD = replace(HAMMING, name="jaccard", terms=jaccard_terms)
+ROGERSTANIMOTO = replace(HAMMING, name="rogerstanimoto", terms=rogerstanimoto_terms)

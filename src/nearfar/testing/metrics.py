@@ -43,6 +43,7 @@ METRICS = dict(
         _named("braycurtis", ratio_formulas.braycurtis()),
         _named("hamming", ratio_formulas.hamming()),
         _named("jaccard", ratio_formulas.jaccard()),
+        _named("rogerstanimoto", ratio_formulas.rogerstanimoto()),
         *(_minkowski(p) for p in (0, 0.3, 0.5, 1.5, 2.5, 3, 4, 150)),
     ]
 )
@@ -104,6 +105,7 @@ FITTED_METRICS = dict(
         _weighted("braycurtis", ratio_formulas.braycurtis),
         _weighted("hamming", ratio_formulas.hamming),
         _weighted("jaccard", ratio_formulas.jaccard),
+        _weighted("rogerstanimoto", ratio_formulas.rogerstanimoto),
         *(
             (f"weighted_p{p:g}", FittedRow({"metric": "minkowski", "p": p}, prepared_formulas.minkowski))
             for p in (0, 0.3, 150)

@@ -57,3 +57,7 @@ def hamming(w: Any = 1.0) -> Formula:
 
 def jaccard(w: Any = 1.0) -> Formula:
     return lambda x, y: _of_counts((x != 0) ^ (y != 0), (x != 0) | (y != 0), w)
+
+
+def rogerstanimoto(w: Any = 1.0) -> Formula:
+    return lambda x, y: _of_counts(2.0 * ((x != 0) ^ (y != 0)), 2.0 - ((x != 0) == (y != 0)), w)
