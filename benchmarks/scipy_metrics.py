@@ -13,7 +13,7 @@ from nearfar.testing import FITTED_METRICS
 
 TARGET = "5x"
 SHAPES = {"cdist": ((1000, 100), (1000, 100)), "pdist": ((2000, 12),)}
-_PLAIN = ("correlation", "canberra", "braycurtis", "hamming", "jaccard")
+_PLAIN = ("correlation", "canberra", "braycurtis", "hamming", "jaccard", "rogerstanimoto")
 _NOT_IN_SCIPY = ("weighted_cosine_similarity", "weighted_p0")
 # SciPy has no compiled loop for these, and calls Python for each pair.
 _FEWER_ROWS = {"weighted_cosine": 10, "weighted_correlation": 10}
@@ -22,7 +22,7 @@ _FEWER_ROWS = {"weighted_cosine": 10, "weighted_correlation": 10}
 def _measured(name: str, operator: str) -> tuple[str, str, float]:
     random = np.random.default_rng(0)
     arrays = [random.random((n // _FEWER_ROWS.get(name, 1), d)) for n, d in SHAPES[operator]]
-    if "hamming" in name or "jaccard" in name:
+    if name.endswith(("hamming", "jaccard", "rogerstanimoto")):
         arrays = [np.rint(array) for array in arrays]
     keywords = {"metric": name} if name in _PLAIN else FITTED_METRICS[name].keywords_for(arrays[0].shape[1])
     calls = {library.__name__: partial(getattr(library, operator), *arrays, **keywords) for library in (nf, distance)}

@@ -9,8 +9,8 @@ from scipy.spatial import distance
 import nearfar as nf
 from nearfar.testing import FITTED_METRICS, METRICS, OPERATORS
 
-NAMES = ("correlation", "canberra", "braycurtis", "hamming", "jaccard", "jensenshannon")
-CALLS = {name: METRICS[name].keywords for name in NAMES[:-1]} | {
+PLAIN = ("correlation", "canberra", "braycurtis", "hamming", "jaccard", "rogerstanimoto")
+CALLS = {name: METRICS[name].keywords for name in PLAIN} | {
     name: row.keywords_for(7)
     for name, row in FITTED_METRICS.items()
     if name not in ("weighted_cosine_similarity", "weighted_p0")
