@@ -35,7 +35,7 @@ def is_tuned(engine: str | None, has_host: bool) -> bool:
 
 def as_array(buffer: Any) -> Array:
     """A view. The engine takes the bits of bfloat16 as integers."""
-    array = np.asarray(buffer)
+    array = buffer.__array__()  # `np.asarray` would first try three other protocols
     return array.view(np.uint16) if array.dtype.kind == "V" else array
 
 
