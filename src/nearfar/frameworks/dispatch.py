@@ -103,13 +103,15 @@ class Framework(Protocol):
         """Likewise. `lengths` and `limits` are each two of the engine's arguments."""
 
 
+_JAX_TYPES = ("jax", "Array"), ("jax.core", "Tracer"), ("jax", "ShapeDtypeStruct")
+
+
 def _framework_of_type(kind: type) -> Framework:
     if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
         from nearfar.frameworks import torch
 
         return torch
-    is_jax_array = issubclass(kind, getattr(sys.modules.get("jax"), "Array", ()))
-    if is_jax_array or issubclass(kind, getattr(sys.modules.get("jax.core"), "Tracer", ())):
+    if any(issubclass(kind, getattr(sys.modules.get(module), name, ())) for module, name in _JAX_TYPES):
         from nearfar.frameworks import jax
 
         return jax
