@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from nearfar.engines.gpu import search as searcher
 from nearfar.engines.gpu.programs import Program
-from nearfar.engines.gpu.search import ranking, routes, tasks
+from nearfar.engines.gpu.search import box_screen, matching, measuring, ranking, routes, tasks
 from nearfar.engines.search import Search
 from nearfar.frameworks.torch.search import library
 from nearfar.metrics.catalogue import resolve
@@ -34,7 +34,8 @@ def take(gpu, monkeypatch):
 
     def forget_programs():
         routes.corpus_program.cache_clear()
-        routes.search_program.cache_clear()
+        routes.nearest_program.cache_clear()
+        routes.radius_programs.cache_clear()
 
     def take(screen):
         for name in ("screen_of_corpus", "choose_screen"):
@@ -64,7 +65,7 @@ def group_bounds(gpu, arrays, name, dtype):
     measure = resolve(keywords.pop("metric"), **keywords)
     spec = Search(measure.metric, measure.params, dtype, dtype, working)
     key, tensors = searcher._begin(spec, *(gpu.array(one[None], dtype) for one in arrays), (None, None), None)
-    program = routes.search_program.__wrapped__(*key, "count", 1)
+    program = routes.nearest_program.__wrapped__(*key, 1)
     first = next(launch for launch in program.launches if launch.kernel is ranking.rank_rows)
     del program.launches[program.launches.index(first) :]
     workspace = tensors[0].new_empty(program.workspace_bytes, dtype=torch.uint8)
@@ -194,6 +195,7 @@ def test_padded_batches_against_themselves_in_chunks(gpu, take, monkeypatch, scr
     rows = drawn("normal", 1, 10, d)[1].reshape(2, 5, d)
     rows[0, 3:] = rows[1, 1:] = np.nan
     check_search(gpu, rows, k=2, query_lengths=[3, 1])
+    check_search(gpu, rows[::-1], r=np.inf, query_lengths=[2, 3])
 
 
 @pytest.mark.parametrize("screen", KERNELS)
@@ -208,8 +210,9 @@ def test_a_later_chunk_of_one_item(gpu, take, monkeypatch, screen):
 @pytest.fixture
 def small_tiles(monkeypatch):
     """One warp for each query, as when there are thousands, with one bound for each of its threads."""
-    for name, value in {"LEAST_LONE_WARPS": 0, "MANY_BOUNDS": 1, "FEW_BOUNDS": 1, "SHORT_ROWS": 32}.items():
+    for name, value in {"LEAST_LONE_WARPS": 0, "MANY_BOUNDS": 1, "FEW_BOUNDS": 1}.items():
         monkeypatch.setattr(ranking, name, value)
+    monkeypatch.setattr(measuring, "SHORT_ROWS", 32)
 
 
 @pytest.mark.parametrize(("kind", "k"), [("normal", 3), ("improving", 3), ("all_equal", 33)])
@@ -218,20 +221,71 @@ def test_a_scan_of_several_steps(gpu, take, small_tiles, kind, k):
     check_knn(gpu, *drawn(kind, 1, 270, 5), k)
 
 
-def test_a_query_that_defeats_the_product_is_screened_again(gpu, take, small_tiles, monkeypatch):
-    take("product")
-    runs, run = [], Program.run
+@pytest.fixture
+def runs(gpu, monkeypatch):
+    """Each program that has run, with its tensors."""
+    found, run = [], Program.run
     monkeypatch.setattr(
-        Program, "run", lambda program, tensors: runs.append((program, tensors)) or run(program, tensors)
+        Program, "run", lambda program, tensors: found.append((program, tensors)) or run(program, tensors)
     )
+    return found
+
+
+def one_query_among_rows_too_small_for_float16():
     queries, corpus = drawn("normal", 2, 450, 9)
     queries[1] *= 1e-9
     queries[0] = corpus[7]
     corpus[30:] *= 1e-9
-    check_knn(gpu, queries, corpus, 1)
+    return queries, corpus
+
+
+def test_a_query_that_defeats_the_product_is_screened_again(gpu, take, small_tiles, runs):
+    take("product")
+    check_knn(gpu, *one_query_among_rows_too_small_for_float16(), 1)
     program, (workspace, *_) = runs[-1]
     is_open = arguments_of(program.launches[-1])["is_open"]
     assert to_numpy(workspace)[is_open.offset :].view(np.int32)[:2].tolist() == [0, 1]
+
+
+def check_radius(gpu, queries, corpus, r, **keywords):
+    """One search. Returns each query's number of matches."""
+    queries, corpus = rounded(queries, "float32"), rounded(corpus, "float32")
+    values, indices, offsets = map(to_numpy, search(gpu, gpu.array(queries), gpu.array(corpus), r=r, **keywords))
+    Truth(queries, corpus, **keywords).check_radius(values.astype(float), indices, offsets, r, "float32")
+    return np.diff(offsets).tolist()
+
+
+def test_a_radius_that_defeats_the_product_is_counted_again(gpu, take, runs, monkeypatch):
+    take("product")
+    monkeypatch.setattr(matching, "WAVE", 1)
+    monkeypatch.setattr(matching, "LEAST_PATIENCE", 0)
+    counts = check_radius(gpu, *one_query_among_rows_too_small_for_float16(), 2e-9)
+    assert counts[0] == 1
+    assert counts[1] > 0
+    program, tensors = next(run for run in runs if run[0].launches[-1].kernel is matching.match_rows)
+    assert tensors[arguments_of(program.launches[-1])["is_open"].slot][:2].tolist() == [0, 1]
+
+
+def test_a_query_with_many_matches_is_shared_among_programs(gpu, take, runs):
+    take("direct")
+    queries, corpus = drawn("tied", 3, 300, 3)
+    queries[1] = 99
+    counts = check_radius(gpu, queries, corpus, 3.0, metric="cityblock")
+    assert counts[1] == 0
+    assert max(counts) > 64
+    assert all(one.count >= 3 * 2 for run in runs for one in run[0].launches if one.kernel is matching.match_rows)
+
+
+@pytest.mark.parametrize("spare_bytes", [tasks.SPARE_BYTES, 0], ids=["copied", "read in place"])
+@pytest.mark.parametrize("slab", [32, 150], ids=["runs of rows", "whole items"])
+def test_boxes_of_a_corpus_too_large_to_sort_at_once(gpu, take, monkeypatch, slab, spare_bytes):
+    take("boxes")
+    monkeypatch.setattr(box_screen, "SLAB_ROWS", slab)
+    monkeypatch.setattr(box_screen, "SPARE_BYTES", spare_bytes)
+    queries, corpus = drawn("tied", 1, 210, 1)
+    corpus = corpus.reshape(3, 70, 1)
+    corpus[1, 37:] = corpus[2] = np.nan
+    check_knn(gpu, queries, corpus, 4, corpus_lengths=[70, 37, 0])
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("euclidean", "float32"), ("dot", "float64")])
@@ -259,6 +313,17 @@ def test_too_many_matches_are_refused(gpu, take):
     take(None)
     with pytest.raises(ValueError, match="6 matches"):
         search(gpu, gpu.array(np.ones((3, 2))), r=0, max_matches=5)
+    assert len(search(gpu, gpu.array(np.ones((3, 2))), r=0, max_matches=6).values) == 6
+
+
+def test_a_refusal_leaves_later_queries_unsearched(gpu, take, runs, monkeypatch):
+    take(None)
+    monkeypatch.setattr(tasks, "CHUNK_BYTES", 1)
+    with pytest.raises(ValueError, match="at least") as refusal:
+        search(gpu, gpu.array(np.ones((300, 2))), gpu.array(np.ones((4, 2))), r=0, max_matches=5)
+    assert len(runs) == 1
+    # A card runs a whole chunk's programs at once.
+    assert gpu.device == "cuda" or "at least 8 matches" in str(refusal.value)
 
 
 @pytest.mark.parametrize("d", [1, 2])

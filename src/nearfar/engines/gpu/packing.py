@@ -68,8 +68,7 @@ def find_centre(y: Block, centre: Block, strides: Blocks, sizes: Blocks) -> None
 
 
 @jit
-def _centred(source: Blocks, k: Block, d: Block, DTYPE: tl.constexpr) -> Block:
-    starts, exists, step, centre = source
+def centred(starts: Block, step: Block, centre: Block, k: Block, exists: Block, d: Block, DTYPE: tl.constexpr) -> Block:
     values = tl.load(starts + k.to(tl.int64) * step, exists & (k < d), 0).to(DTYPE)
     if centre is not None:
         values -= tl.load(centre + k, exists & (k < d), 0.0)
@@ -101,7 +100,7 @@ def _pack(
     squares = tl.zeros((TILE.rows, TILE.depth), tl.float64)
     fingerprint = as_bits(tl.zeros((TILE.rows, TILE.depth), METRIC.dtype))
     for first in range(0, sizes.d, TILE.depth):
-        values = _centred((starts, row < count, strides.column, centre), first + lanes, sizes.d, METRIC.dtype)
+        values = centred(starts, strides.column, centre, first + lanes, row < count, sizes.d, METRIC.dtype)
         # Integer sums do not depend on their order.
         fingerprint += tl.where(values == 0.0, 0, as_bits(values)) * (2 * (first + lanes) + 1)
         squares += values.to(tl.float64) * values.to(tl.float64)
@@ -131,7 +130,7 @@ def _pack(
     packed += slot * width * (1 if tl.float64 == HALF else 2)
     for first in range(0, width, TILE.depth):
         k = first + lanes
-        values = _centred((starts, (row < count) & is_ordinary, strides.column, centre), k, sizes.d, METRIC.dtype)
+        values = centred(starts, strides.column, centre, k, (row < count) & is_ordinary, sizes.d, METRIC.dtype)
         high = (values * lift).to(HALF)
         tl.store(packed + k, high, k < width)
         if tl.float64 != HALF:

@@ -4,6 +4,7 @@ Triton's own launcher inspects every argument on every call, which takes longer 
 kernel runs. Here all but the addresses are fixed when the program is built.
 """
 
+import copy
 import math
 import operator
 from collections.abc import Iterable
@@ -197,6 +198,12 @@ class Program:
         del self.launches[mark[0] :]
         self.workspace_bytes = mark[1]
 
+    def split_off(self) -> "Program":
+        """Moves the launches so far to a program of their own. All tensors and scratch must be planned by now."""
+        part = copy.copy(self)
+        self.launches = []
+        return part
+
     def launch(
         self,
         kernel: Any,
@@ -218,9 +225,11 @@ class Program:
                 first.new_empty_strided(shape, strides, dtype=dtype) if strides else first.new_empty(shape, dtype=dtype)
             )
             results.append(fresh)
-        workspace = first.new_empty(self.workspace_bytes, dtype=torch.uint8) if self.workspace_bytes else first
-        self.run((workspace, *given, *results))
+        self.run((self.new_workspace(first), *given, *results))
         return results
+
+    def new_workspace(self, like: torch.Tensor) -> torch.Tensor:
+        return like.new_empty(self.workspace_bytes, dtype=torch.uint8) if self.workspace_bytes else like
 
     def run(self, tensors: tuple[torch.Tensor, ...]) -> None:
         ordinal = self.card.ordinal

@@ -1,18 +1,20 @@
 """Exact neighbour search on CUDA tensors: `engines.search.Searcher`.
 
-One kernel ranks (`ranking`). A screen gives it a bound for each query and each small group of rows,
-by which it skips most groups, and `routes` chooses the screen. Queries run in chunks, so the bounds
-take a fixed amount of memory.
+One formula (`measuring`) gives the values, both to `ranking` for the k nearest and to `matching` for a
+radius. A screen gives them a bound for each query and each small group of rows, by which they skip
+most groups, and `routes` chooses the screen. Queries run in chunks, so the bounds take a fixed
+amount of memory.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
 from nearfar.engines.gpu.layouts import layout_of
-from nearfar.engines.gpu.search import box_screen, product_screen, routes
+from nearfar.engines.gpu.search import box_screen, merging, product_screen, routes
 from nearfar.engines.gpu.search.routes import Screen
-from nearfar.engines.gpu.search.tasks import Operand
+from nearfar.engines.gpu.search.tasks import Operand, Task
 from nearfar.engines.job import Array
 from nearfar.engines.search import Search, TooManyMatches
 
@@ -21,20 +23,41 @@ def _operand(rows: Array, lengths: Array | None) -> Operand:
     return Operand(tuple(rows.shape), layout_of(rows), lengths is not None)
 
 
-def _prepare(search: Search, screen: Screen, corpus: Array, lengths: Array | None) -> list[Array]:
-    if screen not in ("product", "boxes"):
-        return []
+def _on_corpus(
+    launch: Callable[[Task], None], search: Search, corpus: Array, lengths: Array | None, *more: Array
+) -> list[Array]:
     key = replace(search, query_type=search.corpus_type), corpus.get_device(), _operand(corpus, lengths)
     given = (corpus, corpus) if lengths is None else (corpus, corpus, lengths, lengths)
+    return routes.corpus_program(launch, *key)(*given, *more)
+
+
+def _curve_order(search: Search, corpus: Array, lengths: Array | None) -> Array:
+    (codes,) = _on_corpus(box_screen.launch_codes, search, corpus, lengths)
+    return torch.sort(codes, stable=True).indices
+
+
+def _box_labels(search: Search, corpus: Array, lengths: Array | None) -> Array:
+    shape = corpus.shape[:2]
+    if shape.numel() <= box_screen.SLAB_ROWS:
+        return _curve_order(search, corpus, lengths)
+    labels = corpus.new_empty(shape, dtype=getattr(torch, box_screen.type_of_labels(*shape)))
+    for items, rows in box_screen.slabs(*shape):
+        own_lengths = None if lengths is None else lengths[items].clamp_min(0) - rows.start
+        labels[items, rows] = _curve_order(search, corpus[items, rows], own_lengths).add_(rows.start)
+    return labels
+
+
+def _prepare(search: Search, screen: Screen, corpus: Array, lengths: Array | None) -> list[Array]:
     if screen == "product":
-        return routes.corpus_program(product_screen.launch_preparation, *key)(*given)
-    (codes,) = routes.corpus_program(box_screen.launch_codes, *key)(*given)
-    labels = torch.sort(codes, stable=True).indices
-    return [labels, *routes.corpus_program(box_screen.launch_filling, *key)(*given, labels)]
+        return _on_corpus(product_screen.launch_preparation, search, corpus, lengths)
+    if screen != "boxes":
+        return []
+    labels = _box_labels(search, corpus, lengths)
+    return [labels, *_on_corpus(box_screen.launch_filling, search, corpus, lengths, labels)]
 
 
 def prepare(search: Search, corpus: Array) -> list[Array]:
-    screen = routes.screen_of_corpus(search, *corpus.shape[1:]) if corpus.numel() else None
+    screen = routes.screen_of_corpus(search, *corpus.shape) if corpus.numel() else None
     return _prepare(search, screen, corpus, None)
 
 
@@ -65,7 +88,7 @@ def knn(
     if 0 in queries.shape[:2]:
         return _empty_results(search, queries, *queries.shape[:2], k)
     key, tensors = _begin(search, queries, corpus, (query_lengths, corpus_lengths), prepared)
-    values, indices = routes.search_program(*key, "nearest", k)(*tensors)
+    values, indices = routes.nearest_program(*key, k)(*tensors)
     return values, indices
 
 
@@ -79,17 +102,32 @@ def radius(
     max_matches: int,
     prepared: Array | None = None,
 ) -> tuple[Array, Array, Array]:
-    """Searches twice: to count each query's matches, and to write them where the counts place them."""
-    offsets = queries.new_zeros(queries.shape[0] * queries.shape[1] + 1, dtype=torch.int64)
-    if len(offsets) == 1:
-        return *_empty_results(search, queries, 0), offsets
+    """It waits for the device once in each chunk, to size that chunk's matches or to refuse them."""
+    if 0 in queries.shape[:2]:
+        return *_empty_results(search, queries, 0), queries.new_zeros(1, dtype=torch.int64)
     key, tensors = _begin(search, queries, corpus, (query_lengths, corpus_lengths), prepared)
-    tensors += [queries.new_full((1,), r, dtype=torch.float64), offsets]
-    routes.search_program(*key, "count", 1)(*tensors)
-    count = int(offsets.cumsum_(0)[-1])
-    if count > max_matches:
-        raise TooManyMatches(count)
-    values, indices = _empty_results(search, queries, count)
-    if count:
-        routes.search_program(*key, "collect", 1)(*tensors, values, indices)
-    return values, indices, offsets
+    chunks = routes.radius_programs(*key)
+    excess = queries.new_full((1,), -max_matches, dtype=torch.int64)
+    tensors = [
+        chunks[0].counting.new_workspace(queries),
+        *tensors,
+        queries.new_full((1,), r, dtype=torch.float64),
+        excess,
+    ]
+    found, total = [], 0
+    for chunk in chunks:
+        flags = queries.new_zeros(2 * chunk.queries, dtype=torch.int32)
+        starts = queries.new_zeros(chunk.queries * chunk.parts + 1, dtype=torch.int64)
+        chunk.counting.run((*tensors, flags, starts, *_empty_results(search, queries, 1)))
+        offsets = starts.cumsum_(0)[:: chunk.parts].contiguous()
+        counts = offsets.diff()
+        too_many, longest = torch.cat([excess, counts.amax(0, keepdim=True)]).tolist()
+        if too_many > 0:
+            raise TooManyMatches(max_matches + too_many)
+        values, indices = _empty_results(search, queries, max_matches + too_many - total)
+        if longest:
+            chunk.writing.run((*tensors, flags, starts, values, indices))
+            values, indices = merging.in_order(search, values, indices, offsets, longest)
+        found.append((values, indices, offsets[1:] + total if found else offsets))
+        total += len(values)
+    return found[0] if len(found) == 1 else tuple(map(torch.cat, zip(*found, strict=True)))

@@ -3,9 +3,14 @@
 The corpus is copied in the order of a Hilbert curve, on which consecutive rows lie close together.
 A group's bound is the value of the point of its box that is nearest to the query. With groups of
 about sqrt(m) / 2 rows, a query costs about sqrt(m) steps in place of m.
+
+Sorting takes many times the memory of short rows, so a huge corpus is sorted a *slab* at a time, and
+one too large to copy is read through its labels.
 """
 
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,10 +22,22 @@ from nearfar.engines.gpu.language import Block, Blocks, along, jit
 from nearfar.engines.gpu.layouts import ceil_div, covering
 from nearfar.engines.gpu.programs import Buffer, Length, Stride, item_bytes
 from nearfar.engines.gpu.search import frames, keys
-from nearfar.engines.gpu.search.ranking import Space
-from nearfar.engines.gpu.search.tasks import Chunk, Groups, Provider, Task, grouped, length_of
+from nearfar.engines.gpu.search.tasks import (
+    SPARE_BYTES,
+    Chunk,
+    Corpus,
+    Groups,
+    Provider,
+    Space,
+    Task,
+    grouped,
+    label_type,
+    length_of,
+)
 from nearfar.engines.gpu.sums import joined, unit_scales, working_params
 from nearfar.engines.gpu.tiles import Matrix, Sizes, Strides, item_start, locate
+from nearfar.engines.job import Shape
+from nearfar.engines.search import Search
 
 # In more dimensions a box is near most queries, unless the corpus is huge.
 LONGEST_ROW = 4
@@ -29,13 +46,15 @@ _ROWS = tl.constexpr(512)
 _LEAST_GROUP = 16
 # A query reads every group's bound, and measures several groups. This many times sqrt(m) groups balances the two.
 GROUPS_PER_ROOT = 2
+# Rows that are sorted together. That takes under 100 bytes for each, before any query needs memory.
+SLAB_ROWS = 2**22
 # A tile of bounds.
 _QUERIES = tl.constexpr(16)
 _BOXES = tl.constexpr(128)
 
 
 class Boxes(NamedTuple):
-    rows: Buffer
+    rows: Buffer | None
     labels: Buffer  # each row's index in the corpus
     corners: Buffer  # for each item and coordinate, the least of every group and then the largest
 
@@ -109,12 +128,13 @@ def fill_boxes(
     place = item.to(tl.int64) * sizes.m + row
     label = tl.load(labels + place, row < sizes.m, 0)
     is_live = (row < sizes.m) & (label < length_of(lengths, item, sizes.m))
-    starts = item_start(y, strides, item, sizes) + label * strides.row
+    starts = item_start(y, strides, item, sizes) + label.to(tl.int64) * strides.row
     corners += item.to(tl.int64) * sizes.d * 2 * stride + group
     for k in range(sizes.d):
-        values = tl.load(starts, is_live, 0).to(rows.dtype.element_ty)
+        values = tl.load(starts, is_live, 0).to(corners.dtype.element_ty)
         starts += strides.column
-        tl.store(rows + place * sizes.d + k, values, row < sizes.m)
+        if rows is not None:
+            tl.store(rows + place * sizes.d + k, values, row < sizes.m)
         counts = is_live & (values == values)
         low = tl.min(tl.where(counts, values, float("inf")), 1, keep_dims=True)
         high = tl.max(tl.where(counts, values, float("-inf")), 1, keep_dims=True)
@@ -181,9 +201,28 @@ def screen_by_boxes(
     )
 
 
-def groups_of(task: Task) -> Groups:
-    m = task.pairs.sizes.m
+def groups_of(m: int) -> Groups:
     return grouped(m, covering(math.isqrt(m) // (2 * GROUPS_PER_ROOT), _ROWS.value, least=_LEAST_GROUP))
+
+
+def type_of_labels(items: int, m: int) -> str:
+    """Those of a single slab stay as the sort gives them."""
+    return "int64" if items * m <= SLAB_ROWS else label_type(m)
+
+
+def fits(search: Search, shape: Shape, is_copied: bool) -> bool:
+    """Whether the boxes of such a corpus are within the memory that a search may use."""
+    items, m, d = shape
+    values = d * (2 * groups_of(m).stride + m * is_copied) * item_bytes(search.working_type)
+    taken = values + m * item_bytes(type_of_labels(items, m))
+    return items * (taken - m * d * item_bytes(search.corpus_type)) <= SPARE_BYTES
+
+
+def slabs(items: int, m: int) -> Iterator[tuple[slice, slice]]:
+    """Whole batch items, or runs of one item's rows."""
+    step = max(SLAB_ROWS // m, 1)
+    for first, top in itertools.product(range(0, items, step), range(0, m, SLAB_ROWS)):
+        yield slice(first, first + step), slice(top, top + SLAB_ROWS)
 
 
 def launch_codes(task: Task) -> None:
@@ -201,13 +240,13 @@ def launch_codes(task: Task) -> None:
 def provide(task: Task, provider: Provider) -> Boxes:
     """The labels come first, and are always given."""
     items, (_, _, m, d), working_type = task.pairs.items, task.pairs.sizes, task.search.working_type
-    labels = task.given((items, m), "int64")
-    rows = provider((items, m, d), working_type)
-    return Boxes(rows, labels, provider((items, d, 2, groups_of(task).stride), working_type))
+    labels = task.given((items, m), type_of_labels(items, m))
+    rows = provider((items, m, d), working_type) if fits(task.search, (items, m, d), is_copied=True) else None
+    return Boxes(rows, labels, provider((items, d, 2, groups_of(m).stride), working_type))
 
 
 def launch_filling(task: Task) -> None:
-    pairs, groups, boxes = task.pairs, groups_of(task), provide(task, task.program.result)
+    pairs, groups, boxes = task.pairs, groups_of(task.pairs.sizes.m), provide(task, task.program.result)
     task.program.launch(
         fill_boxes,
         pairs.items * ceil_div(groups.stride, _ROWS.value >> groups.shift),
@@ -223,9 +262,11 @@ class BoxScreen:
     boxes: Boxes
 
     @property
-    def corpus(self) -> Matrix:
-        _, _, m, d = self.task.pairs.sizes
-        return Matrix(self.boxes.rows, Strides((Length(m * d),), Length(d), Stride(1)))
+    def corpus(self) -> Corpus:
+        (_, _, m, d), (rows, labels, _) = self.task.pairs.sizes, self.boxes
+        if rows is None:
+            return Corpus(self.task.pairs.y, labels, is_gathered=True)
+        return Corpus(Matrix(rows, Strides((Length(m * d),), Length(d), Stride(1))), labels)
 
     def launch(self, chunk: Chunk, space: Space) -> None:
         task, pairs = self.task, self.task.pairs

@@ -16,8 +16,7 @@ from nearfar.engines.gpu.language import Block, Blocks, along, any_of, jit, regi
 from nearfar.engines.gpu.layouts import ceil_div, covering
 from nearfar.engines.gpu.programs import VECTOR_BYTES, Buffer, item_bytes
 from nearfar.engines.gpu.search import keys
-from nearfar.engines.gpu.search.ranking import Space
-from nearfar.engines.gpu.search.tasks import Chunk, Groups, Task, length_of
+from nearfar.engines.gpu.search.tasks import Chunk, Groups, Space, Task, length_of
 from nearfar.engines.gpu.sums import evaluate, walk, working_params
 from nearfar.metrics.angles import COSINE_SIMILARITY
 from nearfar.metrics.definition import Product

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from nearfar.engines.gpu.language import Block, Blocks, along, jit
-from nearfar.engines.gpu.packing import launch_centre
+from nearfar.engines.gpu.packing import centred, launch_centre
 from nearfar.engines.gpu.programs import Buffer
 from nearfar.engines.gpu.search.tasks import Provider, Task, length_of
 from nearfar.engines.gpu.tiles import item_start
@@ -20,14 +20,6 @@ _DEPTH = tl.constexpr(128)
 class Frame(NamedTuple):
     centre: Buffer | None  # for each batch item
     lift: Buffer | None  # a power of two for each batch item, by which centred rows are multiplied
-
-
-@jit
-def centred(starts: Block, step: Block, centre: Block, k: Block, exists: Block, d: Block, DTYPE: tl.constexpr) -> Block:
-    values = tl.load(starts + k.to(tl.int64) * step, exists & (k < d), 0).to(DTYPE)
-    if centre is not None:
-        values -= tl.load(centre + k, exists & (k < d), 0.0)
-    return values
 
 
 @jit

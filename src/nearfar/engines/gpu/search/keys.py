@@ -5,18 +5,26 @@ no row at all. A list is two arrays in global memory, keys and labels, so it can
 Only one program uses it, whose threads meet at a barrier between writing it and reading it.
 """
 
+import math
 from dataclasses import dataclass
 
 import triton.language as tl
 
 from nearfar.engines.gpu import arithmetic
 from nearfar.engines.gpu.language import Block, Blocks, jit
+from nearfar.metrics.definition import Metric, Product
 
 
 @dataclass(frozen=True)
 class Order:
     sign: float  # -1 where nearest means largest
     least: float  # of a value times that sign
+
+
+def order_of(metric: Metric) -> Order:
+    if not metric.is_similarity:
+        return Order(1.0, 0.0)
+    return Order(-1.0, -1.0 if metric.product is Product.ANGLE else -math.inf)
 
 
 @jit
@@ -92,9 +100,15 @@ def threshold(keys: Block, k: Block) -> Block:
 
 
 @jit
+def places(count: Block, flags: Block) -> Block:
+    """Where the flagged entries go in a list that holds `count` already."""
+    return count + tl.cumsum(flags.to(tl.int32), 0) - 1
+
+
+@jit
 def append(entries: Blocks, count: Block, keys: Block, labels: Block, flags: Block) -> None:
     """Writes the flagged keys and labels after the list's first `count`."""
-    place = count + tl.cumsum(flags.to(tl.int32), 0) - 1
+    place = places(count, flags)
     tl.store(entries[0] + place, keys, flags)
     tl.store(entries[1] + place, labels, flags)
 

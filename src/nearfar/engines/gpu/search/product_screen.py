@@ -23,20 +23,15 @@ import triton.language as tl
 from nearfar.engines import bounds as rounding
 from nearfar.engines.gpu import arithmetic
 from nearfar.engines.gpu.direct import PADDED_ROWS
-from nearfar.engines.gpu.formulas import bound
 from nearfar.engines.gpu.language import Block, Blocks, along, jit
 from nearfar.engines.gpu.layouts import ceil_div, covering
+from nearfar.engines.gpu.packing import centred, is_suspect_square, unit_factor
 from nearfar.engines.gpu.programs import Buffer, Length
 from nearfar.engines.gpu.search import frames, keys
-from nearfar.engines.gpu.search.frames import Frame, centred
-from nearfar.engines.gpu.search.ranking import Space
-from nearfar.engines.gpu.search.tasks import Chunk, Groups, Provider, Task, length_of
+from nearfar.engines.gpu.search.frames import Frame
+from nearfar.engines.gpu.search.tasks import Chunk, Groups, Provider, Space, Task, length_of
 from nearfar.engines.gpu.sums import working_params
 from nearfar.engines.gpu.tiles import Sizes, item_start, locate
-from nearfar.metrics import angles
-
-_unit_factor = bound(angles.unit_factor)
-_is_suspect_square = bound(angles.is_suspect_square)
 
 # Up to this length g and e are below 1%, so 2% more covers the terms of higher order.
 LONGEST_ROW = 2**16
@@ -95,8 +90,8 @@ def _row_factor(source: Blocks, d: Block, params: Blocks, METRIC: tl.constexpr, 
         has_value |= (values != 0.0).to(tl.int32)
     square = tl.sum(squares, 1, keep_dims=True)
     is_zero = tl.max(has_value, 1, keep_dims=True) == 0
-    is_extreme = _is_suspect_square(square, params) & ~is_zero
-    factor = _unit_factor(square, tl.full((), 1.0, METRIC.dtype), params) * _UNIT_LIFT
+    is_extreme = is_suspect_square(square, params) & ~is_zero
+    factor = unit_factor(square, tl.full((), 1.0, METRIC.dtype), params) * _UNIT_LIFT
     return tl.where(is_extreme, 1.0, factor), is_zero, is_extreme
 
 

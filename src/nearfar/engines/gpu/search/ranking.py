@@ -1,8 +1,7 @@
-"""The ranking formula: the one kernel whose values a search compares and returns.
+"""The k nearest rows of each query.
 
-A program serves one query. It measures a tile of rows at a time, with lanes along the coordinates
-whose number and order of summation depend only on d. Rows that beat the *cutoff* join a list, and
-a full list is sorted and cut to k, whose last becomes the cutoff.
+A program serves one query. Rows that beat the *cutoff* join a list, and a full list is sorted and
+cut to k, whose last becomes the cutoff.
 
 A screen gives it a bound for each group of rows: a key that none of them beats. It first measures
 the *seeds*, the groups with the lowest bounds, which makes the cutoff nearly final. Then it reads
@@ -10,34 +9,18 @@ all bounds in order, and measures the groups that may still beat the cutoff. So 
 exact if the bounds hold, whatever the seeds.
 """
 
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import triton.language as tl
 
-from nearfar.engines.gpu.direct import PADDED_ROWS
 from nearfar.engines.gpu.language import Block, Blocks, any_of, jit
-from nearfar.engines.gpu.layouts import covering
 from nearfar.engines.gpu.programs import Buffer, item_bytes
-from nearfar.engines.gpu.search import keys
-from nearfar.engines.gpu.search.keys import Order
-from nearfar.engines.gpu.search.tasks import Chunk, Groups, Task, length_of
-from nearfar.engines.gpu.sums import Rows, Walk, evaluate, walk, working_params
-from nearfar.engines.gpu.tiles import Matrix, item_start
+from nearfar.engines.gpu.search import keys, measuring
+from nearfar.engines.gpu.search.measuring import ROWS_PER_TRY, Tile, load_bounds
+from nearfar.engines.gpu.search.tasks import Chunk, Corpus, Groups, Space, Task
+from nearfar.engines.gpu.sums import working_params
 
-# The k nearest; how many are within a radius; or those rows themselves, once their places are known.
-Goal: TypeAlias = Literal["nearest", "count", "collect"]
-
-# Up to this length a thread takes whole rows. Beyond it, the lanes of a row read one cache line.
-SHORT_ROW = 8
-LANES = 32
-# Rows that a warp measures at once in float32, and steps along them in flight.
-SHORT_ROWS = 128
-LONG_ROWS = 16
-UNROLL = 2
-# Sixteen warps fit a processor. Short rows need fewer registers, and more warps to hide their many short waits.
-REGISTERS = 128
-SHORT_REGISTERS = 64
 # Bounds that a thread reads at once. The seeds are chosen among that many for each thread.
 MANY_BOUNDS = 16
 FEW_BOUNDS = 4
@@ -50,22 +33,8 @@ _SHARED_WARPS = 8
 _LEAST_LISTED = tl.constexpr(32)
 # Sorting fewer entries than this takes hardly less time.
 _LEAST_SORTED = 64
-# A row costs about six times what it does in the direct screen. Measuring at most one in this many before
-# calling for that screen therefore adds at most a fifth to its time.
-_ROWS_PER_TRY = tl.constexpr(32)
-# Besides that share of the rows scanned, a query may measure in vain this many times what it expects to.
+# Besides its share of the rows scanned, a query may measure in vain this many times what it expects to.
 _LEAST_PATIENCE = 4
-
-
-@dataclass(frozen=True)
-class Tile:
-    goal: Goal
-    order: Order
-    excludes_self: bool
-    walk: Walk
-    rows: int
-    bounds: int
-    threads: int
 
 
 class Quota(NamedTuple):
@@ -93,7 +62,7 @@ def _plant_seeds(bounds: Block, count: Block, listed: Blocks, seeds: Block, TILE
     best = tl.broadcast_to(no_row, lanes.shape)
     step = tl.zeros_like(lanes)
     for first in tl.range(0, count, TILE.bounds, loop_unroll_factor=2):
-        bound = _load_bounds(bounds, first + lanes, count)
+        bound = load_bounds(bounds, first + lanes, count)
         step = tl.where(bound < best, first, step)
         best = tl.minimum(bound, best)
     is_seed = (best <= keys.threshold(best, seeds)) & (best < no_row)
@@ -102,13 +71,6 @@ def _plant_seeds(bounds: Block, count: Block, listed: Blocks, seeds: Block, TILE
     keys.append(listed, 0, best, step + lanes, is_seed)
     tl.store(bounds + step + lanes, no_row, is_seed)
     return keys.count_of(is_seed)
-
-
-@jit
-def _load_bounds(bounds: Block, group: Block, count: Block) -> Block:
-    """A query's bounds are padded to whole vectors, so the load needs no finer mask."""
-    bound = tl.load(bounds + group, group < tl.cdiv(count, 4) * 4, 0)
-    return tl.where(group < count, bound, keys.highest(bound))
 
 
 @jit
@@ -124,16 +86,14 @@ def _admit(
     found, last_key, last_label, measured = state
     is_kept = is_live & keys.precedes(key, label, last_key, last_label)
     count = keys.count_of(is_kept)
-    if TILE.goal == "nearest":  # noqa: SIM102  The first test is made at compile time.
-        if count > k:
-            limit = keys.threshold(tl.where(is_kept, key, keys.highest(key)), k)
-            last_label = tl.where(limit < last_key, keys.highest(last_label), last_label)
-            last_key = limit
-            is_kept &= key <= limit
-            count = keys.count_of(is_kept)
-    if TILE.goal != "count":  # noqa: SIM102
-        if count > 0:
-            keys.append(held, found, key, label, is_kept)
+    if count > k:
+        limit = keys.threshold(tl.where(is_kept, key, keys.highest(key)), k)
+        last_label = tl.where(limit < last_key, keys.highest(last_label), last_label)
+        last_key = limit
+        is_kept &= key <= limit
+        count = keys.count_of(is_kept)
+    if count > 0:
+        keys.append(held, found, key, label, is_kept)
     return State(found + count, last_key, last_label, measured + TILE.rows)
 
 
@@ -142,6 +102,7 @@ def _measure(
     source: Blocks,
     listed: Blocks,
     total: Block,
+    shift: Block,
     held: Blocks,
     state: Blocks,
     quota: Blocks,
@@ -150,29 +111,22 @@ def _measure(
     TILE: tl.constexpr,
 ) -> Blocks:
     """Takes in the `total` rows of the listed groups or, without a list, of the corpus."""
-    query, own, y, y_strides, labels, length, sizes, shift = source
     for first in range(0, total, TILE.rows):
         row = first + tl.arange(0, TILE.rows)
         is_live = row < total
         if len(listed) > 0:
             bound = tl.load(listed[0] + (row >> shift), is_live, 0)
             row = (tl.load(listed[1] + (row >> shift), is_live, 0) << shift) + (row & ((1 << shift) - 1))
-            is_live &= row < sizes.m
-        label = row if labels is None else tl.load(labels + row, is_live, 0).to(row.dtype)
-        is_live &= label < length
-        if TILE.excludes_self:
-            is_live &= label != own
+            is_live &= row < source.sizes.m
+        label, is_live = measuring.labelled(source, row, is_live, TILE)
         if len(listed) > 0:
             is_live &= keys.precedes(bound, label, state.key, state.label)
         if any_of(is_live):
-            rows = Rows(y + row[:, None].to(tl.int64) * y_strides.row, is_live[:, None], (y_strides.column,))
-            value = evaluate((query, rows, (sizes.d,)), sizes.d, is_live[:, None], params, METRIC, TILE.walk, False)[0]
-            key = keys.to_key(tl.reshape(value, (TILE.rows,)), TILE.order)
+            key = measuring.measure(source, row, label, is_live, params, METRIC, TILE)
             state = _admit(held, state, key, label, is_live, quota.k, TILE)
-            if TILE.goal == "nearest":  # noqa: SIM102
-                if state.found >= quota.full:
-                    state = _cut(held, state, quota.k, TILE)
-                    tl.debug_barrier()
+            if state.found >= quota.full:
+                state = _cut(held, state, quota.k, TILE)
+                tl.debug_barrier()
     return state
 
 
@@ -201,8 +155,6 @@ def rank_rows(
     list_labels: Block,
     is_open: Block,
     is_any_open: Block,
-    radius: Block,
-    offsets: Block,
     values: Block,
     indices: Block,
     x_strides: Blocks,
@@ -215,58 +167,40 @@ def rank_rows(
     METRIC: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """`labels` are the indices of the rows of a reordered corpus. A query that runs out of patience is left open."""
+    """A query that runs out of patience is left open."""
     slot = tl.program_id(0).to(tl.int64)
-    if is_open is not None:  # noqa: SIM102
+    if is_open is not None:  # noqa: SIM102  The first test is made at compile time.
         if tl.load(is_open + slot, quota.is_retry != 0, 1) == 0:
             return
-    item = chunk.first_item + tl.program_id(0) // chunk.rows
-    i = chunk.skipped.to(sizes.n.dtype) * PADDED_ROWS + tl.program_id(0) % chunk.rows
-    place = item.to(tl.int64) * sizes.n + i
-    length = tl.where(i < length_of(x_lengths, item, sizes.n), length_of(y_lengths, item, sizes.m), 0)
+    inputs = (x, x_strides, x_lengths, y, y_strides, y_lengths, labels)
+    source = measuring.find_source(inputs, tl.program_id(0), chunk, sizes, TILE)
     params = working_params(params, METRIC)
-    x = item_start(x, x_strides, item, sizes) + i.to(tl.int64) * x_strides.row
-    # Triton would pass a single row through shared memory at every step, unless it is narrower than the program.
-    COPIES: tl.constexpr = 1 if TILE.walk.depth < TILE.threads else TILE.rows
-    query = Rows(x + tl.zeros((COPIES, 1), tl.int32), True, (x_strides.column,))
-    if labels is not None:
-        labels += item.to(tl.int64) * sizes.m
-    source = (query, i, item_start(y, y_strides, item, sizes), y_strides, labels, length, sizes, groups.shift)
 
     lists = slot * (quota.held + quota.listed)
     held = (list_keys + lists, list_labels + lists)
-    if TILE.goal == "nearest":
-        last_key = keys.no_rows((), list_keys.dtype.element_ty) - 1
-    else:
-        last_key = keys.to_key(tl.load(radius).to(METRIC.dtype), TILE.order)
-    if TILE.goal == "collect":
-        values += tl.load(offsets + place)
-        indices += tl.load(offsets + place)
-        held = (values.to(list_keys.dtype), indices)
+    last_key = keys.no_rows((), list_keys.dtype.element_ty) - 1
     state = State(tl.zeros((), tl.int32), last_key, keys.highest(sizes.m), tl.zeros((), tl.int64))
 
     gives_up = tl.zeros((), tl.int1)
     if bounds is None:
-        state = _measure(source, (), length, held, state, quota, params, METRIC, TILE)
+        state = _measure(source, (), source.length, groups.shift, held, state, quota, params, METRIC, TILE)
     else:
         bounds += slot * groups.stride
         listed = (list_keys + lists + quota.held, list_labels + lists + quota.held)
-        reach = length if labels is None else tl.where(length > 0, sizes.m, 0)
-        count = ((reach + (1 << groups.shift) - 1) >> groups.shift).to(tl.int32)
+        count = measuring.group_count(source, groups.shift)
         first = tl.zeros((), tl.int32)
-        waiting = _plant_seeds(bounds, count, listed, quota.seeds, TILE) if TILE.goal == "nearest" else first
+        waiting = _plant_seeds(bounds, count, listed, quota.seeds, TILE)
         while ((first < count) | (waiting > 0)) & (gives_up == 0):
             tl.debug_barrier()
             total = waiting.to(sizes.m.dtype) << groups.shift
-            state = _measure(source, listed, total, held, state, quota, params, METRIC, TILE)
-            if TILE.goal == "nearest":  # noqa: SIM102
-                if (first == 0) & (state.found >= quota.k):
-                    state = _cut(held, state, quota.k, TILE)
+            state = _measure(source, listed, total, groups.shift, held, state, quota, params, METRIC, TILE)
+            if (first == 0) & (state.found >= quota.k):
+                state = _cut(held, state, quota.k, TILE)
             tl.debug_barrier()
             waiting = 0
             while (first < count) & (waiting < _LEAST_LISTED):
                 group = first + tl.arange(0, TILE.bounds)
-                bound = _load_bounds(bounds, group, count)
+                bound = load_bounds(bounds, group, count)
                 least_label = group.to(sizes.m.dtype) << groups.shift if labels is None else 0
                 may_win = keys.precedes(bound, least_label, state.key, state.label)
                 more = keys.count_of(may_win)
@@ -276,93 +210,71 @@ def rank_rows(
                 first += TILE.bounds
             if is_open is not None:
                 in_vain = state.measured + ((waiting - state.found).to(tl.int64) << groups.shift)
-                allowed = quota.patience + (first.to(tl.int64) << groups.shift) // _ROWS_PER_TRY
+                allowed = quota.patience + (first.to(tl.int64) << groups.shift) // ROWS_PER_TRY
                 gives_up = (quota.is_retry == 0) & (in_vain > allowed)
     if is_open is not None:
         tl.store(is_open + slot, gives_up.to(tl.int32), quota.is_retry == 0)
         tl.store(is_any_open, 1, gives_up)
     if gives_up == 0:
-        if TILE.goal == "count":
-            tl.store(offsets + place + 1, state.found)
-        elif TILE.goal == "collect":
-            _write(held, state.found, values, indices, state.found, TILE)
-        else:
-            _write(held, state.found, values + place * quota.k, indices + place * quota.k, quota.k, TILE)
+        _write(held, state.found, values + source.place * quota.k, indices + source.place * quota.k, quota.k, TILE)
+
+
+class Lists(NamedTuple):
+    keys: Buffer
+    labels: Buffer
 
 
 class Outputs(NamedTuple):
-    radius: Buffer | None
-    offsets: Buffer | None
-    values: Buffer | None
-    indices: Buffer | None
-
-
-class Space(NamedTuple):
-    """The scratch of one chunk, which the next uses again."""
-
-    bounds: Buffer | None
-    keys: Buffer
-    labels: Buffer
-    is_open: Buffer | None
-    is_any_open: Buffer | None
+    values: Buffer
+    indices: Buffer
 
 
 @dataclass(frozen=True)
 class Ranking:
     task: Task
+    corpus: Corpus
     tile: Tile
     groups: Groups
     quota: Quota
 
     @property
-    def _label_type(self) -> str:
-        return "int32" if self.task.pairs.sizes.m < 2**30 else "int64"
-
-    @property
     def query_bytes(self) -> int:
         key_bytes, entries = item_bytes(self.task.key_type), self.quota.held + self.quota.listed
-        return self.groups.stride * key_bytes + entries * (key_bytes + item_bytes(self._label_type)) + 4
+        return self.groups.stride * key_bytes + entries * (key_bytes + item_bytes(self.task.label_type)) + 4
 
-    def reserve(self, queries: int, may_give_up: bool) -> Space:
+    def reserve(self, queries: int, may_give_up: bool) -> tuple[Space, Lists]:
         scratch, key_type = self.task.program.scratch, self.task.key_type
         entries = queries * (self.quota.held + self.quota.listed)
         bounds = scratch(queries * self.groups.stride, key_type) if self.groups.stride else None
         flags = (scratch(queries, "int32"), scratch(1, "int32")) if may_give_up else (None, None)
-        return Space(bounds, scratch(entries, key_type), scratch(entries, self._label_type), *flags)
+        return Space(bounds, *flags), Lists(scratch(entries, key_type), scratch(entries, self.task.label_type))
 
-    def launch(
-        self, chunk: Chunk, corpus: Matrix, labels: Buffer | None, space: Space, out: Outputs, is_retry: bool = False
-    ) -> None:
-        task, pairs = self.task, self.task.pairs
+    def launch(self, chunk: Chunk, space: Space, lists: Lists, out: Outputs, is_retry: bool) -> None:
+        task, pairs, corpus = self.task, self.task.pairs, self.corpus
+        inputs = pairs.x.buffer, corpus.rows.buffer, corpus.labels, task.x_lengths, task.y_lengths
         task.program.launch(
             rank_rows,
-            chunk.items * chunk.rows,
-            (pairs.x.buffer, corpus.buffer, labels, task.x_lengths, task.y_lengths, *space, *out),
-            *(pairs.x.strides, corpus.strides, pairs.sizes, chunk, self.groups),
+            chunk.queries,
+            (*inputs, space.bounds, *lists, space.is_open, space.is_any_open, *out),
+            *(pairs.x.strides, corpus.rows.strides, pairs.sizes, chunk, self.groups),
             *(self.quota._replace(is_retry=int(is_retry)), pairs.job.params, pairs.formula(), self.tile),
             warps=self.tile.threads // 32,
-            registers=SHORT_REGISTERS if pairs.sizes.d <= SHORT_ROW else REGISTERS,
+            registers=measuring.registers(task),
         )
 
 
-def ranking_walk(task: Task) -> Walk:
-    d = task.pairs.sizes.d
-    return replace(walk(task.pairs.job, d, 1 if d <= SHORT_ROW else LANES, 1), unroll=UNROLL, in_order=True)
-
-
-def plan(task: Task, goal: Goal, k: int, groups: Groups, seeds: int) -> Ranking:
+def plan(task: Task, corpus: Corpus, groups: Groups, k: int) -> Ranking:
     """Without a screen, `groups` has a stride of 0."""
-    pairs, (_, n, m, d) = task.pairs, task.pairs.sizes
+    pairs, (_, n, m, _) = task.pairs, task.pairs.sizes
+    seeds = min(k + task.search.excludes_self, m)
+    if corpus.labels:
+        # The nearest few boxes hold most neighbours.
+        seeds = 2 + (2 * seeds >> groups.shift)
     is_shared = pairs.items * n < LEAST_LONE_WARPS * task.program.card.processors or 2 * seeds > 32 * MANY_BOUNDS
     warps = _SHARED_WARPS if is_shared else 1
-    rows = warps * (SHORT_ROWS if d <= SHORT_ROW else LONG_ROWS) * 4 // item_bytes(task.key_type)
-    if d <= SHORT_ROW and not groups.stride:
-        rows = covering(m, rows, least=32 * warps)
     is_few = max(groups.stride // _MOST_SHORT_STEPS, 4 * seeds) <= 32 * warps * FEW_BOUNDS
-    bounds = 32 * warps * (FEW_BOUNDS if is_few else MANY_BOUNDS) if groups.stride else 0
-    tile = Tile(goal, task.order, task.search.excludes_self, ranking_walk(task), rows, bounds, 32 * warps)
+    tile = measuring.plan_tile(task, corpus, warps, (FEW_BOUNDS if is_few else MANY_BOUNDS) if groups.stride else 0)
     full = max(2 * k, _LEAST_SORTED)
-    held = min(full + rows, int(m)) if goal == "nearest" else 0
-    listed = min(bounds + _LEAST_LISTED.value, int(groups.stride))
+    held, listed = min(full + tile.rows, int(m)), min(tile.bounds + _LEAST_LISTED.value, int(groups.stride))
     patience = (_LEAST_PATIENCE * (seeds + 8) << groups.shift) + m // 128
-    return Ranking(task, tile, groups, Quota(k, full, held, listed, seeds, patience))
+    return Ranking(task, corpus, tile, groups, Quota(k, full, held, listed, seeds, patience))

@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from nearfar.engines.gpu.layouts import covering
 from nearfar.engines.gpu.programs import Program, item_bytes
-from nearfar.engines.gpu.search import box_screen, direct_screen, product_screen, ranking, single
-from nearfar.engines.gpu.search.ranking import Goal, Outputs
-from nearfar.engines.gpu.search.tasks import Groups, Operand, Task, grouped, start
+from nearfar.engines.gpu.search import box_screen, direct_screen, matching, measuring, product_screen, ranking, single
+from nearfar.engines.gpu.search.tasks import Chunk, Corpus, Groups, Operand, Task, grouped, start
 from nearfar.engines.search import Search
 
 Screen: TypeAlias = Literal["boxes", "product", "direct"] | None
+_Launcher: TypeAlias = box_screen.BoxScreen | product_screen.ProductScreen | direct_screen.DirectScreen
 
 # Within these, measuring every row ends before a screen could have been launched.
 MOST_UNSCREENED_ROWS = 64
@@ -31,6 +32,8 @@ LEAST_SINGLE_QUERIES = 128
 # A thread of either screen takes at least 4 rows at once, and of the product at most 32.
 _LEAST_GROUP = 4
 _MOST_GROUP = 32
+# A radius gets groups of the size that suits this k. Each of its matches costs a whole group, twice.
+_USUAL_MATCHES = 32
 
 
 def _suits_product(search: Search, m: int, d: int) -> bool:
@@ -38,11 +41,12 @@ def _suits_product(search: Search, m: int, d: int) -> bool:
     return has_product and m * d >= LEAST_PRODUCT_CORPUS and d <= product_screen.LONGEST_ROW
 
 
-def screen_of_corpus(search: Search, m: int, d: int) -> Screen:
+def screen_of_corpus(search: Search, items: int, m: int, d: int) -> Screen:
     """The best screen for many queries, or for any number once the corpus is prepared."""
     if not search.screens or m <= MOST_UNSCREENED_ROWS or d == 0:
         return None
-    if d <= box_screen.LONGEST_ROW and search.metric.has_box_bound and m >= LEAST_BOXED_ROWS:
+    suits_boxes = d <= box_screen.LONGEST_ROW and search.metric.has_box_bound and m >= LEAST_BOXED_ROWS
+    if suits_boxes and box_screen.fits(search, (items, m, d), is_copied=False):
         return "boxes"
     return "product" if _suits_product(search, m, d) else "direct"
 
@@ -50,7 +54,7 @@ def screen_of_corpus(search: Search, m: int, d: int) -> Screen:
 @lru_cache(maxsize=1024)
 def choose_screen(search: Search, ordinal: int, x: Operand, y: Operand, is_prepared: bool) -> Screen:
     (items, n, d), m = x.shape, y.shape[1]
-    screen, work = screen_of_corpus(search, m, d), items * n * m * d
+    screen, work = screen_of_corpus(search, items, m, d), items * n * m * d
     if screen is None or (work <= MOST_UNSCREENED_WORK and m * d <= MOST_UNSCREENED_CORPUS):
         return None
     if is_prepared or (screen == "boxes" and items * n * m >= LEAST_BOXED_PAIRS and n >= direct_screen.LEAST_WIDE):
@@ -71,56 +75,95 @@ def corpus_program(launch: Callable[[Task], None], search: Search, ordinal: int,
 def _balanced_groups(task: Task, k: int) -> Groups:
     """A bound is moved three times, and the rows of about k groups once. This size makes the two costs equal."""
     _, _, m, d = task.pairs.sizes
-    row_bytes = max(d, ranking.LANES) * item_bytes(task.search.corpus_type)
+    row_bytes = max(d, measuring.LANES) * item_bytes(task.search.corpus_type)
     size = math.sqrt(3 * m * item_bytes(task.key_type) / ((k + 2) * row_bytes))
     return grouped(m, covering(math.ceil(size / math.sqrt(2)), _MOST_GROUP, least=_LEAST_GROUP))
 
 
-def _outputs(task: Task, goal: Goal, k: int) -> Outputs:
-    shape, working_type = (task.pairs.items, task.pairs.sizes.n, k), task.search.working_type
-    if goal == "nearest":
-        return Outputs(None, None, task.program.result(shape, working_type), task.program.result(shape, "int64"))
-    radius, offsets = task.given((), "float64"), task.given((), "int64")
-    if goal == "count":
-        return Outputs(radius, offsets, None, None)
-    return Outputs(radius, offsets, task.given((), working_type), task.given((), "int64"))
+@dataclass(frozen=True)
+class _Route:
+    """A screen, with the direct one behind a product."""
+
+    task: Task
+    screen: Screen
+    corpus: Corpus
+    groups: Groups
+    boxes: box_screen.BoxScreen | None
+
+    def plan(self, query_bytes: int) -> tuple[list[Chunk], list[_Launcher]]:
+        """The chunks of queries, each of which takes `query_bytes` besides what the screens do, and the screens."""
+        task, (_, n, m, d) = self.task, self.task.pairs.sizes
+        screens: list[_Launcher] = [self.boxes] if self.boxes else []
+        x_packed, y_packed = (product_screen.packed_bytes(rows, d) * (self.screen == "product") for rows in (n, m))
+        chunks = list(task.chunks(query_bytes + x_packed // n))
+        if self.screen == "product":
+            screens.append(product_screen.plan(task, self.groups, product_screen.provide(task, task.given), chunks[0]))
+        if self.screen in ("product", "direct"):
+            screens.append(direct_screen.plan(task, self.groups, task.pairs.items * y_packed))
+        return chunks, screens
 
 
-def _launch_ranking(task: Task, screen: Screen, goal: Goal, k: int) -> None:
-    pairs, (_, n, m, d) = task.pairs, task.pairs.sizes
-    seeds, corpus, labels = min(k + task.search.excludes_self, m), pairs.y, None
-    groups = _balanced_groups(task, k) if screen else Groups(0, 0)
-    screens: list[box_screen.BoxScreen | product_screen.ProductScreen | direct_screen.DirectScreen] = []
+def _route(task: Task, screen: Screen, k: int) -> _Route:
     if screen == "boxes":
-        boxed = box_screen.BoxScreen(task, box_screen.groups_of(task), box_screen.provide(task, task.given))
-        corpus, labels, groups = boxed.corpus, boxed.boxes.labels, boxed.groups
-        # The nearest few boxes hold most neighbours.
-        seeds = 2 + (2 * seeds >> groups.shift)
-        screens.append(boxed)
-    ranker = ranking.plan(task, goal, k, groups, seeds)
-    x_packed, y_packed = (product_screen.packed_bytes(rows, d) if screen == "product" else 0 for rows in (n, m))
-    chunks = list(task.chunks(ranker.query_bytes + x_packed // n))
-    if screen == "product":
-        screens.append(product_screen.plan(task, groups, product_screen.provide(task, task.given), chunks[0]))
-    if screen in ("product", "direct"):
-        screens.append(direct_screen.plan(task, groups, pairs.items * y_packed))
-    space, out = ranker.reserve(chunks[0].items * chunks[0].rows, len(screens) > 1), _outputs(task, goal, k)
-    for chunk in chunks:
-        if not screens:
-            ranker.launch(chunk, corpus, labels, space, out)
-        for turn, one in enumerate(screens):
-            one.launch(chunk, space)
-            ranker.launch(chunk, corpus, labels, space, out, is_retry=turn > 0)
+        boxes = box_screen.BoxScreen(
+            task, box_screen.groups_of(task.pairs.sizes.m), box_screen.provide(task, task.given)
+        )
+        return _Route(task, screen, boxes.corpus, boxes.groups, boxes)
+    return _Route(task, screen, Corpus(task.pairs.y), _balanced_groups(task, k) if screen else Groups(0, 0), None)
+
+
+def _outputs(task: Task, k: int) -> ranking.Outputs:
+    shape = task.pairs.items, task.pairs.sizes.n, k
+    return ranking.Outputs(task.program.result(shape, task.search.working_type), task.program.result(shape, "int64"))
 
 
 @lru_cache(maxsize=1024)
-def search_program(search: Search, ordinal: int, x: Operand, y: Operand, screen: Screen, goal: Goal, k: int) -> Program:
-    """After the inputs and their lengths it is given the prepared corpus and, for a radius, its `Outputs`."""
+def nearest_program(search: Search, ordinal: int, x: Operand, y: Operand, screen: Screen, k: int) -> Program:
+    """After the inputs and their lengths it is given the prepared corpus."""
     task = start(search, ordinal, x, y)
     items, n, d = x.shape
     fills_card = n >= direct_screen.LEAST_WIDE and items * n >= LEAST_SINGLE_QUERIES * task.program.card.processors
-    if goal == "nearest" and k == 1 and d <= ranking.SHORT_ROW and screen in (None, "direct") and fills_card:
-        single.launch(task, _outputs(task, goal, k))
-    else:
-        _launch_ranking(task, screen, goal, k)
+    if k == 1 and d <= measuring.SHORT_ROW and screen in (None, "direct") and fills_card:
+        single.launch(task, _outputs(task, k))
+        return task.program
+    route = _route(task, screen, k)
+    ranker = ranking.plan(task, route.corpus, route.groups, k)
+    chunks, screens = route.plan(ranker.query_bytes)
+    (space, lists), out = ranker.reserve(chunks[0].queries, len(screens) > 1), _outputs(task, k)
+    for chunk in chunks:
+        for turn, one in enumerate(screens or [None]):
+            if one:
+                one.launch(chunk, space)
+            ranker.launch(chunk, space, lists, out, is_retry=turn > 0)
     return task.program
+
+
+class Rounds(NamedTuple):
+    """A radius search of one chunk. Both programs take one workspace, as the second reads the first's bounds."""
+
+    queries: int
+    parts: int  # of each query
+    counting: Program
+    writing: Program
+
+
+@lru_cache(maxsize=1024)
+def radius_programs(search: Search, ordinal: int, x: Operand, y: Operand, screen: Screen) -> list[Rounds]:
+    """After the inputs and their lengths they are given the prepared corpus and a `matching.Ledger`."""
+    task = start(search, ordinal, x, y)
+    route = _route(task, screen, _USUAL_MATCHES)
+    matcher = matching.plan(task, route.corpus, route.groups)
+    chunks, screens = route.plan(matcher.query_bytes)
+    types = "float64", "int64", "int32", "int64", search.working_type, "int64"
+    ledger = matching.Ledger(*(task.given((), type_name) for type_name in types))
+    space, listed = matcher.reserve(chunks[0].queries, ledger, len(screens) > 1)
+    rounds = []
+    for chunk in chunks:
+        for one, turn in zip(screens or [None], (matching.COUNT, matching.RETRY), strict=False):
+            if one:
+                one.launch(chunk, space)
+            matcher.launch(chunk, space, listed, ledger, turn.value)
+        counting = task.program.split_off()
+        matcher.launch(chunk, space, listed, ledger, matching.WRITE.value)
+        rounds.append(Rounds(chunk.queries, matcher.parts.each, counting, task.program.split_off()))
+    return rounds

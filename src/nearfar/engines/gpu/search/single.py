@@ -8,7 +8,7 @@ import triton.language as tl
 
 from nearfar.engines.gpu.language import Block, Blocks, jit, registers, threads
 from nearfar.engines.gpu.layouts import ceil_div
-from nearfar.engines.gpu.search import keys, ranking
+from nearfar.engines.gpu.search import keys, measuring
 from nearfar.engines.gpu.search.ranking import Outputs
 from nearfar.engines.gpu.search.tasks import Task, length_of
 from nearfar.engines.gpu.sums import Rows, evaluate, working_params
@@ -72,6 +72,6 @@ def launch(task: Task, out: Outputs) -> None:
         pairs.items * ceil_div(pairs.sizes.n, _QUERIES.value),
         (pairs.x.buffer, pairs.y.buffer, task.x_lengths, task.y_lengths, out.values, out.indices),
         *(pairs.x.strides, pairs.y.strides, pairs.sizes, pairs.job.params),
-        *(pairs.formula(), task.order, ranking.ranking_walk(task), task.search.excludes_self),
+        *(pairs.formula(), task.order, measuring.ranking_walk(task), task.search.excludes_self),
         warps=1,
     )

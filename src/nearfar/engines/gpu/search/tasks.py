@@ -13,11 +13,10 @@ from nearfar.engines.gpu.direct import PADDED_ROWS
 from nearfar.engines.gpu.language import Block, jit
 from nearfar.engines.gpu.layouts import Layout, ceil_div
 from nearfar.engines.gpu.programs import Buffer, Length, Program, item_bytes
-from nearfar.engines.gpu.search.keys import Order
-from nearfar.engines.gpu.tiles import Pairs, describe
+from nearfar.engines.gpu.search.keys import Order, order_of
+from nearfar.engines.gpu.tiles import Matrix, Pairs, describe
 from nearfar.engines.job import Job, Shape
 from nearfar.engines.search import Search
-from nearfar.metrics.definition import Product
 
 # Gives a program a buffer of this shape and type: as a result where it is made, and as an input where it is used.
 Provider: TypeAlias = Callable[[Shape, str], Buffer]
@@ -44,12 +43,36 @@ class Chunk(NamedTuple):
     skipped: int  # in units of `PADDED_ROWS`, which tells the compiler that they are aligned
     rows: int
 
+    @property
+    def queries(self) -> int:
+        return self.items * self.rows
+
 
 class Groups(NamedTuple):
     """A screen gives each query one bound for every `2 ** shift` consecutive rows of the corpus."""
 
     shift: int
     stride: int  # between the bounds of one query and the next
+
+
+class Corpus(NamedTuple):
+    """As it is measured. Where a screen has reordered it, `labels` are the indices of its rows in that order."""
+
+    rows: Matrix
+    labels: Buffer | None = None
+    is_gathered: bool = False  # whether the rows still lie in their first order
+
+
+class Space(NamedTuple):
+    """What the screens share with the kernel that measures, for one chunk after another."""
+
+    bounds: Buffer | None
+    is_open: Buffer | None  # for each query, whether it gave up on the product
+    is_any_open: Buffer | None
+
+
+def label_type(m: int) -> str:
+    return "int32" if m < 2**30 else "int64"
 
 
 def grouped(m: int, size: int) -> Groups:
@@ -73,11 +96,12 @@ class Task:
         return self.search.working_type.replace("float", "int")
 
     @property
+    def label_type(self) -> str:
+        return label_type(self.pairs.sizes.m)
+
+    @property
     def order(self) -> Order:
-        metric = self.search.metric
-        if not metric.is_similarity:
-            return Order(1.0, 0.0)
-        return Order(-1.0, -1.0 if metric.product is Product.ANGLE else -math.inf)
+        return order_of(self.search.metric)
 
     @property
     def slack(self) -> float:
