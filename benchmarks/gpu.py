@@ -1,6 +1,7 @@
 """Times nearfar on a CUDA device beside eager and compiled PyTorch: `python -m benchmarks.gpu`."""
 
 import argparse
+import gc
 import math
 import multiprocessing
 import os
@@ -143,11 +144,24 @@ def _without_products(call: Call) -> float:
     return time
 
 
-def _extra_bytes(work: Work, inputs: list[torch.Tensor], call: Call) -> int:
+def with_extra_bytes(call: Call):
+    """A call's result, and its peak memory beyond that."""
+    gc.collect()  # tensors freed during the call would hide what it takes
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    outputs = call().nbytes + work.backward * sum(one.nbytes for one in inputs)
-    return torch.cuda.max_memory_allocated() - before - outputs
+    result = call()
+    outputs = result if isinstance(result, tuple) else (result,)
+    return result, torch.cuda.max_memory_allocated() - before - sum(one.nbytes for one in outputs)
+
+
+def print_card() -> float:
+    """Returns its bandwidth."""
+    bytes_per_second = bandwidth()
+    print(
+        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, Triton {triton.__version__}; "
+        f"a copy moves {bytes_per_second / 1e12:.2f} TB/s.\n"
+    )
+    return bytes_per_second
 
 
 def _row(work: Work, bytes_per_second: float) -> list[str]:
@@ -158,6 +172,7 @@ def _row(work: Work, bytes_per_second: float) -> list[str]:
     ours = times.pop(_OURS)
     fastest = min(times, key=times.get)
     compiled = [time for name, time in times.items() if name.startswith("compiled")]
+    extra = with_extra_bytes(calls[_OURS])[1] - work.backward * sum(one.nbytes for one in inputs)
     target = work.target
     if target == _FALLBACK:
         target += f" (is {ours / _without_products(calls[_OURS]):.2f}x)"
@@ -171,7 +186,7 @@ def _row(work: Work, bytes_per_second: float) -> list[str]:
         f"{tensors.least_work(work, inputs)[1] / bytes_per_second / ours:.0%}",
         f"{errors[_OURS]:.0e}",
         f"{errors[fastest]:.0e}",
-        f"{_extra_bytes(work, inputs, calls[_OURS]) / 2**20:.0f}",
+        f"{extra / 2**20:.0f}",
     ]
 
 
@@ -201,11 +216,7 @@ def main() -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     with multiprocessing.get_context("spawn").Pool(min(os.cpu_count(), 16)) as pool:
         pool.map_async(_warm_up, [work for works in groups.values() for work in works], chunksize=1).wait()
-    bytes_per_second = bandwidth()
-    print(
-        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, Triton {triton.__version__}; "
-        f"a copy moves {bytes_per_second / 1e12:.2f} TB/s.\n"
-    )
+    bytes_per_second = print_card()
     for name, works in groups.items():
         print(f"### {name}\n")
         print_table(COLUMNS, (_row(work, bytes_per_second) for work in works))

@@ -4,7 +4,6 @@ Preparation is timed too. FlashLib and PyKeOps take part where they are installe
 """
 
 import argparse
-import gc
 import importlib.util
 import multiprocessing
 import os
@@ -14,10 +13,9 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-import triton
 
 import nearfar as nf
-from benchmarks.gpu import bandwidth, inputs_of, seconds
+from benchmarks.gpu import inputs_of, print_card, seconds, with_extra_bytes
 from benchmarks.harness import Call, duration, print_table
 from benchmarks.sentences import sentence_embeddings
 from benchmarks.tensors import with_backward
@@ -62,7 +60,10 @@ GROUPS = {
         Row(1000, 100_000, 128, metric="cityblock", target=""),
         Row(1_000_000, 1_000_000, 3, target=""),
         Row(10_240, 10 * 2**20, 128, target=""),
-        replace(_SMALLER, kind="radius"),
+        Row(4096, 2**18, 128, kind="radius"),
+        Row(100, 500_000, 384, 100, metric="cosine", kind="radius"),
+        Row(100_000, 100_000, 3, 16, kind="radius"),
+        Row(10_000, 50_000_000, 3, target=""),
     ],
     "data": [replace(_SMALLER, data=data) for data in ("shifted", "clusters", "duplicates")],
     "sentences": [Row(1000, 19_000, 384, k, "", metric="cosine", data="sentences") for k in (10, 100)],
@@ -89,6 +90,17 @@ def _eager(row: Row, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     )
 
 
+def _eager_radius(r: float, row: Row, x: torch.Tensor, y: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Of one batch item. Its rows are in the order of the indices, which spares it a sort."""
+    found = []
+    for chunk in x[0].split(max(_CHUNK_PAIRS // row.m, 1)):
+        costs = _costs(row, chunk, y[0])
+        queries, indices = (costs <= r).nonzero(as_tuple=True)
+        found.append((costs[queries, indices], indices, queries.bincount(minlength=len(chunk))))
+    values, indices, counts = map(torch.cat, zip(*found, strict=True))
+    return values, indices, F.pad(counts.cumsum(0), (1, 0))
+
+
 def _flashlib(row: Row, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     from flashlib import flash_knn
 
@@ -108,9 +120,11 @@ def _for_metric(peer, row: Row, x: torch.Tensor, y: torch.Tensor) -> torch.Tenso
     return peer(row, *((F.normalize(x, dim=2), F.normalize(y, dim=2)) if row.metric == "cosine" else (x, y)))
 
 
-def _peers(row: Row, x: torch.Tensor, y: torch.Tensor) -> dict[str, Call]:
-    if row.kind == "radius" or row.batch * row.n * row.m > _MOST_PAIRS:
+def _peers(row: Row, r: float, x: torch.Tensor, y: torch.Tensor) -> dict[str, Call]:
+    if row.batch * row.n * row.m > _MOST_PAIRS:
         return {}
+    if row.kind == "radius":
+        return {"PyTorch": partial(_for_metric, partial(_eager_radius, r), row, x, y)}
     peers = {"PyTorch": _eager}
     # Both keep their k best in registers, and PyKeOps a whole row too.
     if row.metric != "cityblock" and row.k <= 32 and importlib.util.find_spec("flashlib"):
@@ -122,7 +136,7 @@ def _peers(row: Row, x: torch.Tensor, y: torch.Tensor) -> dict[str, Call]:
 
 def _exact(row: Row, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     """In float64, where a product of centred rows is accurate enough."""
-    x, y = x[:1, :_CHECKED_ROWS].double(), y[:1].double()
+    x, y = x[:1, : min(_CHECKED_ROWS, 2 * _CHUNK_PAIRS // row.m)].double(), y[:1].double()
     return _for_metric(_costs, row, *((x, y) if row.metric == "cosine" else (x - y[:, :1], y - y[:, :1])))[0]
 
 
@@ -144,12 +158,11 @@ def _ours(row: Row, r: float, x: torch.Tensor, y: torch.Tensor) -> Call:
     return partial(search, x, **({"r": r} if row.kind == "radius" else {"k": row.k}))
 
 
-def _with_extra_bytes(call: Call):
-    gc.collect()  # tensors freed during the call would hide what it takes
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    result = call()
-    return result, torch.cuda.max_memory_allocated() - before - sum(one.nbytes for one in result)
+def _found(row: Row, result) -> torch.Tensor | tuple[torch.Tensor, ...]:
+    """The first item's indices for each query. A peer's k nearest are bare indices."""
+    if row.kind == "radius":
+        return result[1].tensor_split(result[2][1:-1].cpu())
+    return (result if isinstance(result, torch.Tensor) else result.indices)[0]
 
 
 def _line(row: Row, bytes_per_second: float) -> list[str]:
@@ -159,17 +172,16 @@ def _line(row: Row, bytes_per_second: float) -> list[str]:
     r = limits.median().item()
     if row.kind == "radius":
         limits.fill_(r)
-    ours, peers = _ours(row, r, x, y), _peers(row, x, y)
-    result, extra = _with_extra_bytes(ours)
-    found = result.indices[0] if row.kind != "radius" else result.indices.tensor_split(result.offsets[1:-1].cpu())
-    wrong = {name: _wrong_share(row, limits, exact, call()[0]) for name, call in peers.items()}
+    ours, peers = _ours(row, r, x, y), _peers(row, r, x, y)
+    result, extra = with_extra_bytes(ours)
+    wrong = {name: _wrong_share(row, limits, exact, _found(row, call())) for name, call in peers.items()}
     time, times = seconds(ours), {name: seconds(call) for name, call in peers.items()}
     return [
         str(row),
         duration(time),
         f"{min(times.values()) / time:.1f}x" if times else "",
         row.target + (f" (is {y.nbytes / time / bytes_per_second:.0%})" if row.target == _BANDWIDTH else ""),
-        _wrong_share(row, limits, exact, found),
+        _wrong_share(row, limits, exact, _found(row, result)),
         f"{extra / 2**20:.0f}",
         "; ".join(f"{name} {duration(times[name])} ({wrong[name]})" for name in sorted(times, key=times.get)),
     ]
@@ -198,7 +210,7 @@ def _warm_up(row: Row | None) -> None:
     else:
         x, y = _inputs(replace(row, data="normal"))
         _ours(row, 1.0, x, y)()
-        _peers(row, x, y).get("FlashLib", int)()
+        _peers(row, 1.0, x, y).get("FlashLib", int)()
         del x, y
     torch.cuda.empty_cache()
 
@@ -214,11 +226,7 @@ def main() -> None:
 
     with multiprocessing.get_context("fork").Pool(min(os.cpu_count(), 16)) as pool:
         pool.map(_warm_up, [*rows, *([None] if has_chamfer else [])], chunksize=1)
-    bytes_per_second = bandwidth()
-    print(
-        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, Triton {triton.__version__}; "
-        f"a copy moves {bytes_per_second / 1e12:.2f} TB/s.\n"
-    )
+    bytes_per_second = print_card()
 
     def lines():
         yield from (_line(row, bytes_per_second) for row in rows)

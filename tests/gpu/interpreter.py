@@ -5,6 +5,7 @@ round once, bfloat16 rounds to nearest, and tensor cores truncate as `bounds` sa
 """
 
 from contextlib import ExitStack
+from importlib import import_module
 
 import numpy as np
 import torch
@@ -14,8 +15,9 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from nearfar.engines.gpu import all_pairs, paired, programs
-from nearfar.frameworks.torch import kernels
+from nearfar.engines.gpu import all_pairs, logsumexp, paired, programs
+from nearfar.engines.gpu.search import listed, merging, routes
+from nearfar.frameworks.torch import derivatives, kernels, library, search
 
 # With two processors, a few hundred rows fill the card.
 CARD = programs.Card(ordinal=-1, capability=90, processors=2, shared_bytes=232_448)
@@ -70,23 +72,26 @@ def _with_rounded_bfloat16(cast):
 
 
 def forget_programs():
-    for pattern in (paired, all_pairs):
-        pattern.forward_program.cache_clear()
-        pattern.backward_program.cache_clear()
+    for module in (paired, all_pairs, logsumexp, routes, merging, listed):
+        for cached in vars(module).values():
+            getattr(cached, "cache_clear", int)()
 
 
-def _with_gpu_engine(find):
+def take_cpu_tensors(patch):
+    """Makes the engine named "gpu" take CPU tensors, in every module that asks for an engine."""
+    find = kernels.pattern_module
+
     def pattern_module(engine, pattern, device):
-        return {"paired": paired, "all_pairs": all_pairs}[pattern] if engine == "gpu" else find(engine, pattern, device)
+        return import_module(f"nearfar.engines.gpu.{pattern}") if engine == "gpu" else find(engine, pattern, device)
 
-    return pattern_module
+    for module in (kernels, library, derivatives, search.library, search.gradients):
+        patch(module, "pattern_module", pattern_module)
 
 
 def install(patch):
-    """Makes the engine named "gpu" take CPU tensors."""
     patch.setattr(programs, "card", lambda ordinal: CARD)
     patch.setattr(programs.Program, "run", _run)
-    patch.setattr(kernels, "pattern_module", _with_gpu_engine(kernels.pattern_module))
+    take_cpu_tensors(patch.setattr)
     patch.setattr(libdevice, "fast_log2f", lambda value: tl.log2(value))
     patch.setattr(InterpreterBuilder, "create_dot", _dot)
     patch.setattr(InterpreterBuilder, "create_fma", _fma)

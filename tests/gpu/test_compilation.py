@@ -37,7 +37,8 @@ def test_every_kernel_compiles(capability, shared_bytes):
         assert "tf32" not in ptx, name
         assert ("mma." in ptx) == ("product" in name), name
     # A wide tile is fast only while Triton keeps each thread's pairs in its own registers.
-    for name in ("direct_pairs", "direct_slopes"):
-        cityblock = next(binary for binary in binaries if binary["name"] == name)
-        assert cityblock["shared_bytes"] == 0
-        assert "shfl." not in cityblock["ptx"]
+    plain = {binary["name"]: binary for binary in reversed(binaries)}
+    for name in ("direct_pairs", "direct_slopes", "spread_shares"):
+        assert plain[name]["shared_bytes"] == 0
+        assert "shfl." not in plain[name]["ptx"]
+    assert plain["sum_exponentials"]["shared_bytes"] == 0

@@ -23,6 +23,12 @@ def with_gradients(function, *inputs, upstream=None, **keywords):
     return out.detach(), *torch.autograd.grad(out, leaves, out.detach().sin() if upstream is None else upstream)
 
 
+def with_peak_bytes(function, *inputs, **keywords):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    return function(*inputs, **keywords), torch.cuda.max_memory_allocated() - before
+
+
 def clusters(n, d, seed, count=10):
     return 100 * normal(count, d)[torch.arange(n) % count] + normal(n, d, seed=seed)
 
@@ -98,6 +104,9 @@ CALLS = {
     "product": lambda x, y: nf.cdist(x, y),
     "direct": lambda x, y: nf.cdist(x, y, p=1),
     "paired": lambda x, y: nf.cosine_similarity(x, y),
+    "fused logsumexp": lambda x, y: nf.logsumexp(x[:, :3], y[:, :3], "sqeuclidean", scale=-1),
+    "logsumexp in blocks": lambda x, y: nf.logsumexp(x, y, "sqeuclidean", scale=-1),
+    "chamfer": lambda x, y: nf.chamfer(x[:, :3], y[:, :3]),
     "segments": lambda x, y: nf.paired(x, y, axis=None),
 }
 
@@ -159,11 +168,45 @@ def test_new_sizes_compile_nothing():
 @pytest.mark.parametrize(("n", "m", "d", "dtype"), [(8192, 8192, 128, torch.float32), (40, 400_000, 512, torch.half)])
 def test_extra_memory_is_bounded(name, n, m, d, dtype):
     x, y, upstream = normal(n, d, dtype=dtype), normal(m, d, dtype=dtype, seed=1), normal(n, m)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    outputs = sum(one.nbytes for one in with_gradients(nf.cdist, x, y, upstream=upstream, metric=name))
-    extra = torch.cuda.max_memory_allocated() - before - outputs
-    assert extra <= 2 * (x.nbytes + y.nbytes + outputs) + 2**28
+    results, peak = with_peak_bytes(with_gradients, nf.cdist, x, y, upstream=upstream, metric=name)
+    outputs = sum(one.nbytes for one in results)
+    assert peak - outputs <= 2 * (x.nbytes + y.nbytes + outputs) + 2**28
+
+
+@pytest.mark.parametrize("name", ["sqeuclidean", "euclidean", "cosine", "dot", "braycurtis"])
+@pytest.mark.parametrize(
+    ("n", "m", "d", "dtype"),
+    [(30_001, 30_003, 3, torch.float32), (9001, 9003, 40, torch.float32), (375, 90_000, 512, torch.bfloat16)],
+)
+def test_large_log_sums_are_accurate_in_bounded_memory(name, n, m, d, dtype):
+    x, y = (normal(rows, d, dtype=dtype, seed=rows) * d**-0.5 for rows in (n, m))
+    rows, upstream, scale = slice(None, None, n // 50), torch.zeros(n, device="cuda"), 9 if name == "dot" else -9
+    upstream[rows] = 1
+    results, peak = with_peak_bytes(with_gradients, nf.logsumexp, x, y, upstream=upstream, metric=name, scale=scale)
+    outputs = sum(one.nbytes for one in results)
+    assert peak - outputs <= 2 * (x.nbytes + y.nbytes + outputs) + 2**28
+
+    def by_matrix(x, y):
+        return (scale * nf.cdist(x, y, name)).logsumexp(1)
+
+    exact = with_gradients(by_matrix, x[rows].double(), y.double(), upstream=upstream[rows].double())
+    torch.testing.assert_close(results[0][rows].double(), exact[0], rtol=1e-5, atol=1e-4)
+    for found, wanted in zip((results[1][rows], results[2]), exact[1:], strict=True):
+        assert (found - wanted).norm() <= (1e-4 + torch.finfo(dtype).eps) * wanted.norm()
+
+
+@pytest.mark.parametrize("name", ["sqeuclidean", "euclidean", "cosine", "dot"])
+@pytest.mark.parametrize("d", [3, 8, 128])
+def test_both_passes_of_a_log_sum_find_the_same_exponents(name, d):
+    """At this scale, one rounding more or less in an exponent would make its share 0 or infinite."""
+    x, y, bias = normal(3001, d, seed=1), normal(3003, d, seed=2), normal(3003)
+
+    def total(bias):
+        return nf.logsumexp(x, y, name, scale=-1e12, bias=bias)
+
+    assert with_gradients(total, bias, upstream=torch.ones(3001, device="cuda"))[1].sum().item() == pytest.approx(
+        3001, rel=1e-5
+    )
 
 
 @pytest.mark.huge

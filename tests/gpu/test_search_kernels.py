@@ -10,13 +10,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import nearfar as nf
 from nearfar.engines.gpu import search as searcher
 from nearfar.engines.gpu.programs import Program
-from nearfar.engines.gpu.search import box_screen, matching, measuring, ranking, routes, tasks
+from nearfar.engines.gpu.search import box_screen, listed, matching, measuring, ranking, routes, tasks
 from nearfar.engines.search import Search
-from nearfar.frameworks.torch.search import library
-from nearfar.metrics.catalogue import resolve
-from nearfar.testing import METRICS, about
+from nearfar.operators.measures import named_measure
+from nearfar.testing import FITTED_METRICS, METRICS, about, to_float64
 from nearfar.testing.contract import VALUE_TOLERANCE
 from nearfar.testing.dtypes import rounded, working_type
 from nearfar.testing.neighbours import Truth
@@ -29,21 +29,12 @@ KERNELS = {"direct": "screen_directly", "product": "screen_by_product", "boxes":
 @pytest.fixture
 def take(gpu, monkeypatch):
     """Makes every search with screens take the one named."""
-    if not torch.cuda.is_available():
-        monkeypatch.setattr(library, "pattern_module", lambda *choice: searcher)
-
-    def forget_programs():
-        routes.corpus_program.cache_clear()
-        routes.nearest_program.cache_clear()
-        routes.radius_programs.cache_clear()
 
     def take(screen):
         for name in ("screen_of_corpus", "choose_screen"):
             monkeypatch.setattr(routes, name, lambda search, *rest: screen if search.screens else None)
 
-    forget_programs()
-    yield take
-    forget_programs()
+    return take
 
 
 def check_knn(gpu, queries, corpus, k, first=0, **keywords):
@@ -62,7 +53,7 @@ def arguments_of(launch):
 def group_bounds(gpu, arrays, name, dtype):
     """Runs a search up to its ranking. Gives each group's bound, as a value times the order's sign, and its rows."""
     keywords, working = dict(METRICS[name].keywords), working_type((dtype,), "float64")
-    measure = resolve(keywords.pop("metric"), **keywords)
+    measure = named_measure(keywords.pop("metric"), keywords)
     spec = Search(measure.metric, measure.params, dtype, dtype, working)
     key, tensors = searcher._begin(spec, *(gpu.array(one[None], dtype) for one in arrays), (None, None), None)
     program = routes.nearest_program.__wrapped__(*key, 1)
@@ -301,6 +292,16 @@ def test_a_thread_for_each_query(gpu, take, launched, monkeypatch, name, dtype):
         assert_same_bits([one[1, query] for one in found], [one[indices != query][:1] for one in (values, indices)])
 
 
+def test_chamfer_of_small_clouds_needs_no_screen(gpu, monkeypatch):
+    kernels = []
+    monkeypatch.setattr(Program, "run", lambda program, tensors: kernels.extend(one.kernel for one in program.launches))
+    clouds = [torch.zeros(32, 1024, 3, device=gpu.device, requires_grad=True) for _ in range(2)]
+    with nf.engine("gpu"):
+        nf.chamfer(*clouds).sum().backward()
+    searching, averaging = {"find_nearest", "add_listed_slopes", "add_open_runs"}, {"reduce_rows", "spread_gradient"}
+    assert {kernel.__name__ for kernel in kernels} == searching | averaging
+
+
 @pytest.mark.parametrize("sizes", [(0, 5, 3), (1, 0, 3), (1, 3, 0)], ids=str)
 def test_empty_inputs(gpu, take, sizes):
     take(None)
@@ -326,12 +327,57 @@ def test_a_refusal_leaves_later_queries_unsearched(gpu, take, runs, monkeypatch)
     assert gpu.device == "cuda" or "at least 8 matches" in str(refusal.value)
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype", "d", "k", "has_rows", "chunk"),
+    [
+        ("sqeuclidean", "float32", 1, 1, False, 99),
+        ("cosine", "float16", 9, 3, False, 99),
+        ("euclidean", "float64", 2, 2, False, 11),
+        ("chebyshev", "float32", 2, 2, True, 11),
+    ],
+)
+def test_gradients_of_listed_pairs(gpu, monkeypatch, name, dtype, d, k, has_rows, chunk):
+    """In blocks so small that runs cross them, for several rounds."""
+    monkeypatch.setattr(listed, "PAIRS", 4)
+    monkeypatch.setattr(listed, "CHUNK_PAIRS", chunk)
+    q, random, working = 18 // k, np.random.default_rng(0), working_type((dtype,), "float64")
+    arrays = [rounded(one, dtype) for one in drawn("normal", q, 6, d)]
+    arrays[1][5] = np.nan
+    columns = random.permutation([-1] * 2 + [2] * 11 + [0, 0, 1, 4, 4]).reshape(q, k)
+    rows = random.integers(0, q, q) if has_rows else np.arange(q)
+    upstream = rounded(random.standard_normal((q, k)), working) * (columns >= 0)
+    expected = Truth(*arrays, name).expected(np.broadcast_to(rows[:, None], columns.shape), columns, upstream)
+    measure = named_measure(name, {})
+    found = searcher.gradients(
+        Search(measure.metric, measure.params, dtype, dtype, working),
+        *(gpu.array(one, dtype) for one in arrays),
+        gpu.array(rows, "int64") if has_rows else None,
+        gpu.array(columns, "int64"),
+        gpu.array(np.where(columns < 0, np.nan, upstream), working),
+        (True, True),
+    )
+    for gradient, wanted in zip(found, expected.gradients, strict=True):
+        wanted.check(to_float64(gradient), working, dtype)
+
+
+@pytest.mark.parametrize(
+    ("name", "screen", "limit"),
+    [("mahalanobis", "direct", {"k": 2}), ("weighted_p0", "direct", {"r": 12.0}), ("weighted_jaccard", None, {"k": 2})],
+    ids=str,
+)
+def test_coordinates_of_two_items(gpu, take, launched, monkeypatch, name, screen, limit):
+    take(screen)
+    monkeypatch.setattr(listed, "PAIRS", 8)
+    check_search(gpu, *drawn("tied", 1, 7, 5), gradients=True, **limit, **FITTED_METRICS[name].keywords_for(5))
+    assert "add_listed_slopes" in launched
+
+
 @pytest.mark.parametrize("d", [1, 2])
 def test_the_curve_moves_from_each_cell_to_one_beside_it(gpu, take, d):
     take("boxes")
     grid = np.stack(np.meshgrid(*[np.arange(4)] * d), -1).reshape(-1, d)
     # Once squashed, these lie one in each quarter of an axis.
     rows = gpu.array(np.array([-(2.0**16), -1, 1, 2.0**16])[grid][None])
-    measure = resolve("euclidean")
+    measure = named_measure("euclidean", {})
     labels = searcher.prepare(Search(measure.metric, measure.params, *["float32"] * 3), rows)[0]
     assert (np.abs(np.diff(grid[to_numpy(labels[0])], axis=0)).sum(1) == 1).all()

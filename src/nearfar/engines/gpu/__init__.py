@@ -1,1 +1,1 @@
-"""The engine for CUDA tensors, in Triton. `paired` and `all_pairs` are its patterns."""
+"""The engine for CUDA tensors, in Triton. `paired`, `all_pairs`, `logsumexp` and `search` are its patterns."""

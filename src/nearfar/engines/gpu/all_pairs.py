@@ -12,9 +12,9 @@ from nearfar.engines.gpu.partials import add_partials
 from nearfar.engines.gpu.product import launch_product
 from nearfar.engines.gpu.programs import Buffer, Length, Program
 from nearfar.engines.gpu.sides import Side
-from nearfar.engines.gpu.tiles import Matrix, Pairs, describe
+from nearfar.engines.gpu.tiles import Matrix, Pairs, Strides, describe
 from nearfar.engines.gpu.unit_rows import launch_carry_back, launch_norms
-from nearfar.engines.job import Array, Job
+from nearfar.engines.job import Array, Job, Needs
 
 # Up to this length the direct kernel keeps up with writing the result.
 LONGEST_DIRECT_ROW = 16
@@ -110,16 +110,18 @@ def _launch_gradients(side: Side, dx: Buffer | None, dy: Buffer | None, by_produ
 
 @lru_cache(maxsize=1024)
 def backward_program(
-    job: Job, ordinal: int, x: Layout, y: Layout, saved_layout: Layout, grad: Layout, needs: tuple[bool, bool]
+    job: Job, ordinal: int, x: Layout, y: Layout, saved_layout: Layout, grad: Layout, needs: Needs, of_shares: bool
 ) -> Program:
     program = Program(programs.card(ordinal), _is_tiny(job))
-    pairs, grad_strides = describe(program, job, x, y, grad)
+    pairs, (grad_batch,) = describe(program, job, x, y, grad[0])
+    grad_strides = Strides(tuple(map(Length, grad_batch)), 0 if job.condensed else grad[0][-2], grad[0][-1])
     saved = program.given(job.working_type, saved_layout[1])
     upstream = Matrix(program.given(job.working_type, grad[1]), grad_strides)
-    dx = program.result(job.x_shape, job.x_type) if needs[0] else None
-    dy = program.result(job.y_shape, job.y_type) if needs[1] and job.y_shape and job.y_type else None
+    x_type, y_type = (job.working_type,) * 2 if of_shares else (job.x_type, job.y_type)
+    dx = program.result(job.x_shape, x_type) if needs[0] else None
+    dy = program.result(job.y_shape, y_type) if needs[1] and job.y_shape and y_type else None
     if pairs.items and pairs.sizes.d:
-        side = Side(pairs, upstream, saved if job.residual_shape else None, (None, None))
+        side = Side(pairs, upstream, saved if job.residual_shape else None, (None, None), of_shares)
         before = program.mark()
         _launch_gradients(side, dx, dy, _suits_product(pairs, SLOPE_COST))
         if not pairs.has_room():
@@ -135,10 +137,11 @@ def forward(job: Job, x: Array, y: Array | None, keep: bool) -> tuple[Array, Arr
 
 
 def backward(
-    job: Job, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: tuple[bool, bool]
+    job: Job, x: Array, y: Array | None, residual: Array | None, grad: Array, needs: Needs, of_shares: bool = False
 ) -> tuple[Array | None, Array | None]:
+    """`of_shares` is for a block of log-sum-exp: `grad` is a softmax, and the gradients are of the working type."""
     needs = needs[0], needs[1] and y is not None
     y = x if y is None else y
     tensors = x, y, grad if residual is None else residual.contiguous(), grad
-    results = backward_program(job, x.get_device(), *map(layout_of, tensors), needs)(*tensors)
+    results = backward_program(job, x.get_device(), *map(layout_of, tensors), needs, of_shares)(*tensors)
     return results[0] if needs[0] else None, results[-1] if needs[1] else None

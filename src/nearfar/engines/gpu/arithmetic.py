@@ -51,7 +51,7 @@ def sign(value: Block) -> Block:
 
 
 @jit
-def _fma(first: Block, second: Block, third: Block) -> Block:
+def fma(first: Block, second: Block, third: Block) -> Block:
     """`tl.fma` does not broadcast."""
     like = first * second + third
     third = tl.broadcast_to(_typed(third, like), like.shape)
@@ -91,11 +91,19 @@ def divide(numerator: Block, denominator: Block) -> Block:
         above, below = numerator * lift, denominator * lift
         inverse = 1.0 / below
         estimate = above * inverse
-        inverse = _fma(_fma(below * -1.0, inverse, 1.0), inverse, inverse)
+        inverse = fma(fma(below * -1.0, inverse, 1.0), inverse, inverse)
         quotient = above * inverse
-        quotient = _or_else(_fma(_fma(below * -1.0, quotient, above), inverse, quotient), estimate)
+        quotient = _or_else(fma(fma(below * -1.0, quotient, above), inverse, quotient), estimate)
         # This lets the compiler drop all of the above for a constant scale of 1.
         return tl.where(denominator == 1.0, numerator, quotient)
+
+
+@jit
+def log(value: Block) -> Block:
+    """Triton's would take a subnormal number for 0."""
+    is_subnormal = value < constant(value, 2.0**-126, 2.0**-1022)
+    logarithm = tl.log(tl.where(is_subnormal, value * 2.0**64, value))
+    return tl.where(is_subnormal, logarithm - 64 * 0.6931471805599453, logarithm)
 
 
 @jit

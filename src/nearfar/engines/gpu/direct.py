@@ -15,7 +15,7 @@ import triton.language as tl
 
 from nearfar.engines.gpu.language import Block, Blocks, along, jit, registers, threads
 from nearfar.engines.gpu.layouts import ceil_div, covering
-from nearfar.engines.gpu.programs import Buffer, item_bytes
+from nearfar.engines.gpu.programs import VECTOR_BYTES, Buffer, item_bytes
 from nearfar.engines.gpu.sums import Rows, Walk, evaluate, joined, walk, working_params
 from nearfar.engines.gpu.tiles import (
     Matrix,
@@ -207,15 +207,16 @@ def wide_tile(pairs: Pairs, reads_panels: bool, keeps_state: bool = False) -> Ti
     is_plain = not metric.scale_count or (metric.is_extreme and not keeps_state)
     rows, columns = PLAIN_SQUARE if is_plain else SCALED_SQUARE
     is_small = pairs.items * n * m < rows * columns * THREADS * pairs.program.card.processors
-    if is_small or metric.is_costly or metric.is_angle or job.working_type == "float64":
+    if is_small or metric.is_heavy or job.working_type == "float64":
         rows, columns = SMALL_SQUARE
-    vector = 16 // item_bytes(job.working_type)
+    vector = VECTOR_BYTES // item_bytes(job.working_type)
     steps = walk(job, d, 1, 0)
     # Without a loop, the compiler would fuse the products of an angle's three totals in different ways.
     if 0 < d <= LONGEST_UNROLLED and not (metric.is_costly or metric.is_angle):
-        steps = replace(steps, length=int(d), unroll=int(d))
+        steps = replace(steps, length=int(d), unroll=d // metric.width)
     elif reads_panels:
-        steps = replace(steps, unroll=1 if metric.is_costly else UNROLLED_TERMS // (rows * columns), reads_ahead=True)
+        unroll = 1 if metric.is_costly else UNROLLED_TERMS // (rows * columns * metric.width)
+        steps = replace(steps, unroll=unroll, reads_ahead=True)
     across = PANEL_THREADS
     if not reads_panels:
         # A short side takes no more of the tile than it can fill.
@@ -228,7 +229,7 @@ def wide_tile(pairs: Pairs, reads_panels: bool, keeps_state: bool = False) -> Ti
 
 def _deep_tile(pairs: Pairs) -> Tile:
     job, (_, n, m, d) = pairs.job, pairs.sizes
-    count = DEEP_PAIRS * 4 // item_bytes(job.working_type) // (2 if pairs.formula().is_angle else 1)
+    count = DEEP_PAIRS * 4 // item_bytes(job.working_type) // (2 if job.metric.total_count > 1 else 1)
     if pairs.program.is_tiny:
         return Tile(*TINY_TILE[:2], walk(job, d, TINY_TILE[2], 2), 4)
     short = covering(min(n, m), 4 if count > 8 else 2)

@@ -10,11 +10,23 @@ from dataclasses import dataclass, replace
 
 import triton.language as tl
 
+from nearfar.engines.gpu.coordinates import item_slopes
 from nearfar.engines.gpu.direct import REGISTERS, THREADS
-from nearfar.engines.gpu.language import Block, Blocks, along, any_of, carry, jit, registers, sum_of_teams, threads
+from nearfar.engines.gpu.language import (
+    LAST_REGISTER_AXIS,
+    Block,
+    Blocks,
+    along,
+    any_of,
+    carry,
+    jit,
+    registers,
+    sum_of_teams,
+    threads,
+)
 from nearfar.engines.gpu.layouts import ceil_div, covering
 from nearfar.engines.gpu.marks import WORD, lowest_bit, without_lowest_bit
-from nearfar.engines.gpu.programs import Buffer, item_bytes
+from nearfar.engines.gpu.programs import VECTOR_BYTES, Buffer, item_bytes
 from nearfar.engines.gpu.sides import Side, is_entry, load_upstream, result_index
 from nearfar.engines.gpu.sums import repeated, unit_scales, working_params
 from nearfar.engines.gpu.tiles import item_start, result_size
@@ -100,9 +112,9 @@ def _add_slopes(
         totals, scales = loaded[2 : 2 + METRIC.total_count], loaded[2 + METRIC.total_count :]
     weights = METRIC.weights(upstream, totals, scales, params)
     if FORM == "transposed":
-        slope = METRIC.slopes(other, own, weights, scales, params)[1]
+        slope = item_slopes(other, own, weights, scales, params, METRIC, LAST_REGISTER_AXIS)[1]
     else:
-        slope = METRIC.slopes(own, other, weights, scales, params)[0]
+        slope = item_slopes(own, other, weights, scales, params, METRIC, LAST_REGISTER_AXIS)[0]
     return tl.where(upstream != 0.0, total + slope, total)
 
 
@@ -221,22 +233,21 @@ def _rows_and_coordinates(top: Block, front: Block, thread: Block, TILE: tl.cons
 
 
 def _vector(side: Side) -> int:
-    """How many adjacent coordinates a thread takes: one, unless a single load can bring them."""
-    buffer, strides = side.pairs.y
+    """How many adjacent items a thread takes: those of one coordinate, unless a single load can bring more."""
+    job, (buffer, strides) = side.pairs.job, side.pairs.y
     is_whole = all(step % 4 == 0 for step in (*strides.batch, strides.row, side.pairs.sizes.d))
-    return (
-        16 // item_bytes(side.pairs.job.working_type) if buffer.is_aligned and is_whole and strides.column == 1 else 1
-    )
+    is_wide = buffer.is_aligned and is_whole and strides.column == 1
+    return VECTOR_BYTES // item_bytes(job.working_type) if is_wide else job.metric.width
 
 
 def plan_direct(side: Side) -> tuple[Tile, int]:
     """The tile, and how many other rows make a split."""
     pairs, (_, n, m, d) = side.pairs, side.pairs.sizes
     if pairs.program.is_tiny:
-        return TINY_TILE, max(m, 1)
+        return replace(TINY_TILE, vector=pairs.job.metric.width), max(m, 1)
     metric = pairs.formula()
     is_plain = metric.is_angle or not metric.reads_state
-    rows, full_depth = PLAIN_SHARE if is_plain else COSTLY_SHARE if metric.is_costly else WEIGHTED_SHARE
+    rows, full_depth = COSTLY_SHARE if metric.is_costly else PLAIN_SHARE if is_plain else WEIGHTED_SHARE
     full_depth = full_depth * 4 // item_bytes(pairs.job.working_type)
     depth = covering(d, full_depth, least=4)
     rows *= 2 if depth < full_depth else 1
@@ -266,11 +277,15 @@ def launch_slopes(side: Side, tile: Tile, length: int, partials: Buffer, marks: 
     # The compiler must not spread a thread's upstream gradients over a vector, so it is told nothing of them.
     batch, row, column = side.grad.strides
     grad_strides = side.grad.strides._replace(batch=tuple(map(int, batch)), row=int(row), column=int(column))
+    strides = pairs.x.strides, pairs.y.strides
+    if 1 < tile.vector < VECTOR_BYTES // item_bytes(pairs.job.working_type):
+        # Nor must it know that a coordinate's items are adjacent, where it cannot load them at once.
+        strides = strides[0]._replace(column=int(strides[0].column)), strides[1]._replace(column=int(strides[1].column))
     pairs.program.launch(
         direct_slopes,
         max(ceil_div(m, length), 1) * pairs.items * ceil_div(n, tile.rows) * ceil_div(d, tile.depth),
         (pairs.x.buffer, pairs.y.buffer, *side.norms, side.grad.buffer, side.saved, marks, partials),
-        *(pairs.x.strides, pairs.y.strides, grad_strides, pairs.items, length),
+        *(*strides, grad_strides, pairs.items, length),
         *(pairs.sizes._replace(n=int(n), m=int(m)), pairs.job.params, pairs.formula(), tile, side.form),
         warps=tile.down * tile.deep * tile.team // 32,
         registers=REGISTERS,

@@ -3,7 +3,7 @@
 import hashlib
 import types
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import triton.language as tl
@@ -33,17 +33,23 @@ def bound(function: Callable[..., Any], is_quick: bool = False) -> Any:
     return bind(function, {"ops": _quick_arithmetic if is_quick else arithmetic, "tl": tl, **annotations}, wrap)
 
 
-def _takes_powers(metric: Metric) -> bool:
+def _is_costly(metric: Metric) -> bool:
     """Whether a term costs tens of instructions, found by running it on operations that take notes."""
-    used: set[str] = set()
+    costly: list[bool] = []
+    scale = float("1")  # an object of its own
+
+    def note(name: str, *operands: Any) -> float:
+        # A division by a scale is compiled away.
+        costly.append(name in ("power", "log") or (name == "divide" and operands[1] is not scale))
+        return 1.0
 
     class Recorder:
         def __getattr__(self, name: str) -> Callable[..., float]:
-            used.add(name)
-            return lambda *operands: 1.0
+            return partial(note, name)
 
-    bind(metric.terms, {"ops": Recorder()})(1.0, 1.0, (1.0,) * metric.scale_count, Params())
-    return "power" in used
+    coordinate = 1.0 if metric.width == 1 else (1.0,) * metric.width
+    bind(metric.terms, {"ops": Recorder()})(coordinate, coordinate, (scale,) * metric.scale_count, Params())
+    return any(costly)
 
 
 class Formula:
@@ -54,8 +60,11 @@ class Formula:
         self.dtype = TYPES[working_type]
         self.total_count = metric.total_count
         self.scale_count = metric.scale_count
+        self.width = metric.width
         self.degree = metric.degree
-        self.is_costly = _takes_powers(metric)
+        self.is_costly = _is_costly(metric)
+        # Whether a pair takes so many registers or instructions that a thread should hold few.
+        self.is_heavy = self.is_costly or metric.total_count > 1 or metric.width > 1
         self.reads_state = metric.derivative_reads_state
         self.is_gap = metric.product is Product.SQUARED_GAP
         self.is_angle = metric.product is Product.ANGLE

@@ -12,6 +12,8 @@ Blocks: TypeAlias = tl.tuple
 TYPES = {"float32": tl.float32, "float64": tl.float64}
 # Among axes that are not contiguous, Triton 3.6 lays threads along the first, and 3.7 along the last.
 _THREADS_COME_FIRST = tl.constexpr(triton.__version__.startswith("3.6"))
+THREAD_AXIS = tl.constexpr(0 if _THREADS_COME_FIRST else -1)
+LAST_REGISTER_AXIS = tl.constexpr(-1 if _THREADS_COME_FIRST else -2)
 
 
 def jit(function: Callable[..., Any]) -> Any:

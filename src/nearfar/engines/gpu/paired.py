@@ -196,7 +196,7 @@ def _spread_tile(job: Job, rows: kernels.Spread, copies: kernels.Spread, depth: 
     size, run = _elements(job)
     copy_tile = covering(copies.total, LEAST_COPIES)
     if _are_adjacent(rows, depth):
-        row_tile = covering(rows.total, min(run, size // copy_tile))
+        row_tile = covering(rows.total, min(run, size // copy_tile // job.metric.width))
         depth_tile = covering(depth.total, size // copy_tile // row_tile)
     else:
         depth_tile = covering(depth.total, min(run if depth.total % (2 * run) else 2 * run, size // copy_tile))

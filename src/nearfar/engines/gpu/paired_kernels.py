@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
+from nearfar.engines.gpu.coordinates import item_slopes
 from nearfar.engines.gpu.language import Block, Blocks, along, any_of, jit, offset_of
 from nearfar.engines.gpu.sums import (
     Rows,
@@ -17,7 +18,7 @@ from nearfar.engines.gpu.sums import (
     joined,
     load_state,
     needed_scales,
-    repeated,
+    read_state,
     store_state,
     sum_lanes,
     sweep,
@@ -207,12 +208,11 @@ def spread_gradient(
         y_values = tl.load(y + offset_of(k, depth.shape, depth.y), mask, 0).to(METRIC.dtype)
     grad += offset_of(row, rows.shape, rows.grad) + offset_of(copy, copies.shape, copies.grad)
     upstream = tl.load(grad, exists, 0.0)
-    if METRIC.reads_state:
-        state += offset_of(row, rows.shape, rows.state) + offset_of(copy, copies.shape, copies.state)
-        totals, scales = load_state(state, rows.total.to(tl.int64) * copies.total, exists, METRIC)
-    else:
-        totals, scales = repeated(upstream, METRIC.total_count), unit_scales(METRIC)
-    slopes = METRIC.slopes(x_values, y_values, METRIC.weights(upstream, totals, scales, params), scales, params)
+    place = offset_of(row, rows.shape, rows.state) + offset_of(copy, copies.shape, copies.state)
+    totals, scales = read_state(state, place, rows.total.to(tl.int64) * copies.total, exists, upstream, METRIC)
+    slopes = item_slopes(
+        x_values, y_values, METRIC.weights(upstream, totals, scales, params), scales, params, METRIC, -1
+    )
 
     whole_array = copy_tile.to(tl.int64) * rows.total * depth.total
     if dx is not None:

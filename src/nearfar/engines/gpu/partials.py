@@ -26,8 +26,13 @@ def sum_partials(
     tl.store(out + element, tl.sum(total, 0, keep_dims=True).to(partials.dtype.element_ty), element < size)
 
 
+def partial_tile(size: int, count: int) -> tuple[int, int]:
+    """How many of `count` arrays a program reads at once, and how many of their `size` elements."""
+    at_once = 1 if count < 4 else 4 if count < 64 or size > 2**16 else _MOST_AT_ONCE
+    return at_once, covering(_TILE // at_once, 1024)
+
+
 def add_partials(program: Program, partials: Buffer, out: Buffer, size: int, count: int) -> None:
     """out = the sum of `count` arrays of `size` elements. It may be the first of them."""
-    at_once = 1 if count < 4 else 4 if count < 64 or size > 2**16 else _MOST_AT_ONCE
-    elements = covering(_TILE // at_once, 1024)
+    at_once, elements = partial_tile(size, count)
     program.launch(sum_partials, ceil_div(size, elements), (partials, out), Length(size), count, at_once, elements)

@@ -33,11 +33,19 @@ DOUBLE_TILE = Tile(32, 128, 32, 8, 1)
 WAVE = 4
 # A shorter split would spend more on its partial gradient than on its product.
 LEAST_SPLIT = 256
+# Most of a sharp softmax is too small for the product. These take the least normal number to the least that it trusts.
+SHARE_LIFT = {"float32": 2.0**56, "float64": 2.0**322}
 
 
 @jit
 def _guarded_weights(
-    upstream: Block, value: Block, x_square: Block, y_square: Block, limit: Block, METRIC: tl.constexpr
+    upstream: Block,
+    value: Block,
+    x_square: Block,
+    y_square: Block,
+    limit: Block,
+    METRIC: tl.constexpr,
+    LIFT: tl.constexpr,
 ) -> Blocks:
     """Each pair's weight, 0 where the product must leave the pair out, and the pairs that are then still to add."""
     one = tl.full((), 1.0, METRIC.dtype)
@@ -54,6 +62,8 @@ def _guarded_weights(
         is_trusted = (x_square == x_square) & (y_square == y_square)
         weight = METRIC.slopes(zero, one, METRIC.weights(upstream, totals, scales, params), scales, params)[0]
         adds_nothing = upstream == 0.0
+    if LIFT != 1:
+        weight *= LIFT
     # With rows of ordinary size, these keep both halves of every product in range.
     least = arithmetic.constant(weight, 2.0**-70, 2.0**-700)
     is_trusted &= (tl.abs(weight) > least) & (tl.abs(weight) < arithmetic.constant(weight, 2.0**70, 2.0**700))
@@ -79,6 +89,7 @@ def product_slopes(
     METRIC: tl.constexpr,
     TILE: tl.constexpr,
     FORM: tl.constexpr,
+    LIFT: tl.constexpr,
 ) -> None:
     HALVES: tl.constexpr = 1 if METRIC.dtype == tl.float64 else 2
     depth_tiles = width // TILE.columns
@@ -107,7 +118,9 @@ def product_slopes(
         value = upstream
         if METRIC.is_gap:
             value = tl.load(values + item * result_size(sizes, FORM) + result_index(i, j, sizes, FORM), mask, 0.0)
-        weight, is_left = _guarded_weights(upstream, value, x_square, tl.load(y_squares + y_first + j), limit, METRIC)
+        weight, is_left = _guarded_weights(
+            upstream, value, x_square, tl.load(y_squares + y_first + j), limit, METRIC, LIFT
+        )
         word = first // WORD + along(TILE.depth // WORD, 1, 2)
         tl.store(marks + word, to_words(is_left), (i < sizes.n) & (word < words) & (front == 0))
         weight_sums += weight
@@ -127,6 +140,8 @@ def product_slopes(
         gradient = own * tl.sum(weight_sums, 1, keep_dims=True) + negated
     else:
         gradient = 0.0 - negated
+    if LIFT != 1:
+        gradient *= 1 / LIFT
     partials += ((split.to(tl.int64) * items + item) * sizes.n + i) * sizes.d + k
     tl.store(partials, gradient, (i < sizes.n) & (k < sizes.d))
 
@@ -164,7 +179,7 @@ def launch_product_slopes(side: Side, packed: tuple[Packed, Packed], length: int
         (*packed[0], *packed[1], side.grad.buffer, side.saved, marks, partials),
         strides._replace(row=Stride(strides.row), column=Stride(strides.column)),
         *(pairs.items, Length(length), packed_width(pairs), limit, pairs.sizes),
-        *(pairs.formula(is_quick=True), tile, side.form),
+        *(pairs.formula(is_quick=True), tile, side.form, SHARE_LIFT[job.working_type] if side.of_shares else 1),
         warps=tile.warps,
         stages=tile.stages,
     )

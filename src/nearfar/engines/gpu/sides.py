@@ -21,13 +21,14 @@ class Side:
     grad: Matrix
     saved: Buffer | None  # the result, or each pair's state
     norms: tuple[Buffer, Buffer] | tuple[None, None]  # of the own and the other rows, for angles
+    of_shares: bool = False  # whether `grad` is a softmax, whose entries reach down to the least normal number
     is_y: bool = False
 
     def exchanged(self) -> "Side":
         pairs, (batch, n, m, d), strides = self.pairs, self.pairs.sizes, self.grad.strides
         grad = Matrix(self.grad.buffer, Strides(strides.batch, strides.column, strides.row))
         pairs = replace(pairs, sizes=Sizes(batch, m, n, d), x=pairs.y, y=pairs.x)
-        return Side(pairs, grad, self.saved, self.norms[::-1], True)
+        return Side(pairs, grad, self.saved, self.norms[::-1], self.of_shares, True)
 
     @property
     def form(self) -> str:

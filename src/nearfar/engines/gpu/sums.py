@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from nearfar.engines.gpu import arithmetic
+from nearfar.engines.gpu.coordinates import as_coordinates
 from nearfar.engines.gpu.language import Block, Blocks, along, any_of, carry, jit, offset_of
 from nearfar.engines.job import Job
 from nearfar.metrics.definition import Params, Product
@@ -31,11 +32,11 @@ class Rows(NamedTuple):
 
 @dataclass(frozen=True)
 class Walk:
-    """How a block moves along the coordinates: `depth` at a time, on its last axis, number `axis`."""
+    """How a block moves along a row: `depth` items at a time, on its last axis, number `axis`."""
 
     depth: int
     axis: int
-    chunk: int  # coordinates between carries; 0 if there are too few to need one
+    chunk: int  # items between carries; 0 if there are too few to need one
     unroll: int = 1
     length: int = 0  # of a row that is short enough to unroll whole
     reads_ahead: bool = False  # whether a step loads for the next
@@ -75,24 +76,46 @@ def joined(first: Blocks, second: Blocks) -> Blocks:
 
 
 @jit
+def carry_each(totals: Blocks, parts: Blocks) -> Blocks:
+    carried: Blocks = ()
+    for place in tl.static_range(len(totals)):
+        carried += (carry(totals[place], parts[place]),)
+    return [both[0] for both in carried], [both[1] for both in carried]
+
+
+@jit
 def unit_scales(METRIC: tl.constexpr) -> Blocks:
     return repeated(tl.full((), 1.0, METRIC.dtype), METRIC.scale_count)
 
 
 @jit
-def _coordinates(rows: Blocks, k: Block, is_inside: Block, shape: Blocks, DTYPE: tl.constexpr) -> Block:
-    if len(rows.strides) == 0:
-        return tl.full((), 0.0, DTYPE)
-    else:
-        return tl.load(rows.starts + offset_of(k, shape, rows.strides), rows.exists & is_inside, 0).to(DTYPE)
+def load_items(rows: Blocks, k: Block, is_inside: Block, shape: Blocks, DTYPE: tl.constexpr) -> Block:
+    return tl.load(rows.starts + offset_of(k, shape, rows.strides), rows.exists & is_inside, 0).to(DTYPE)
 
 
 @jit
-def _blank(rows: Blocks, lanes: Block, DTYPE: tl.constexpr) -> Block:
+def load_coordinates(
+    rows: Blocks, k: Block, is_inside: Block, shape: Blocks, METRIC: tl.constexpr, DEPTH: tl.constexpr
+) -> Block:
+    """Of the `DEPTH` items k or, if that is 1, the one that starts at item k."""
     if len(rows.strides) == 0:
-        return tl.full((), 0.0, DTYPE)
+        return tl.full((), 0.0, METRIC.dtype)
+    elif METRIC.width > DEPTH:
+        return load_items(rows, k, is_inside, shape, METRIC.dtype), load_items(
+            rows, k + 1, is_inside, shape, METRIC.dtype
+        )
     else:
-        return tl.zeros((rows.starts + lanes).shape, DTYPE)
+        return as_coordinates(load_items(rows, k, is_inside, shape, METRIC.dtype), METRIC, -1)
+
+
+@jit
+def _blank(rows: Blocks, lanes: Block, METRIC: tl.constexpr, DEPTH: tl.constexpr) -> Block:
+    if len(rows.strides) == 0:
+        return tl.full((), 0.0, METRIC.dtype)
+    elif METRIC.width > DEPTH:
+        return repeated(tl.zeros(rows.starts.shape, METRIC.dtype), METRIC.width)
+    else:
+        return as_coordinates(tl.zeros((rows.starts + lanes).shape, METRIC.dtype), METRIC, -1)
 
 
 @jit
@@ -128,19 +151,22 @@ def _add_span(
     start, stop, lanes = span
     if WALK.length > 0:
         start, stop = 0, WALK.length
+    STEP: tl.constexpr = WALK.depth if WALK.depth > 1 else METRIC.width
     if WALK.reads_ahead:
-        x_next = _coordinates(x, start + lanes, start < stop, shape, METRIC.dtype)
-        y_next = _coordinates(y, start + lanes, start < stop, shape, METRIC.dtype)
-    for first in tl.range(start, stop, WALK.depth, loop_unroll_factor=WALK.unroll):
+        x_next = load_coordinates(x, start + lanes, start < stop, shape, METRIC, 1)
+        y_next = load_coordinates(y, start + lanes, start < stop, shape, METRIC, 1)
+    for first in tl.range(start, stop, STEP, loop_unroll_factor=WALK.unroll):
         k = first + lanes
         is_inside = k < stop if WALK.depth > 1 else True
         if WALK.reads_ahead:
             x_values, y_values = x_next, y_next
-            x_next = _coordinates(x, k + 1, k + 1 < stop, shape, METRIC.dtype)
-            y_next = _coordinates(y, k + 1, k + 1 < stop, shape, METRIC.dtype)
+            x_next = load_coordinates(x, k + STEP, k + STEP < stop, shape, METRIC, 1)
+            y_next = load_coordinates(y, k + STEP, k + STEP < stop, shape, METRIC, 1)
         else:
-            x_values = _coordinates(x, k, is_inside, shape, METRIC.dtype)
-            y_values = _coordinates(y, k, is_inside, shape, METRIC.dtype)
+            x_values = load_coordinates(x, k, is_inside, shape, METRIC, WALK.depth)
+            y_values = load_coordinates(y, k, is_inside, shape, METRIC, WALK.depth)
+        if WALK.depth > 1 and METRIC.width > 1:
+            is_inside = first + along(STEP // METRIC.width, WALK.axis, WALK.axis + 1) * METRIC.width < stop
         if TOTALS:
             terms = METRIC.terms(x_values, y_values, scales, params)
             added: Blocks = ()
@@ -189,8 +215,8 @@ def sweep(
     `pair` is (x, y, the shape of the axes that hold the coordinates).
     """
     lanes = along(WALK.depth, WALK.axis, len(pair[0].starts.shape)) if WALK.depth > 1 else 0
-    x_blank = _blank(pair[0], lanes, METRIC.dtype)
-    y_blank = _blank(pair[1], lanes, METRIC.dtype)
+    x_blank = _blank(pair[0], lanes, METRIC, WALK.depth)
+    y_blank = _blank(pair[1], lanes, METRIC, WALK.depth)
     totals: Blocks = ()
     sizes: Blocks = ()
     if TOTALS:
@@ -202,11 +228,7 @@ def sweep(
         for first in range(start, stop, WALK.chunk):
             span = (first, tl.minimum(first + WALK.chunk, stop), lanes)
             parts, sizes = _add_span(parts, sizes, pair, span, scales, params, METRIC, WALK, TOTALS)
-            carried: Blocks = ()
-            for place in tl.static_range(len(totals)):
-                carried += (carry(totals[place], parts[place]),)
-            totals = [both[0] for both in carried]
-            parts = [both[1] for both in carried]
+            totals, parts = carry_each(totals, parts)
     else:
         totals, sizes = _add_span(totals, sizes, pair, (start, stop, lanes), scales, params, METRIC, WALK, TOTALS)
     if WALK.depth > 1:
@@ -274,3 +296,12 @@ def load_state(state: Block, plane: Block, mask: Block, METRIC: tl.constexpr) ->
         else:
             scales += (value,)
     return totals, scales
+
+
+@jit
+def read_state(state: Block, place: Block, plane: Block, mask: Block, like: Block, METRIC: tl.constexpr) -> Blocks:
+    """What the derivative needs: for a metric that does not read its state, anything of the right type."""
+    if METRIC.reads_state:
+        return load_state(state + place, plane, mask, METRIC)
+    else:
+        return repeated(like, METRIC.total_count), unit_scales(METRIC)

@@ -14,7 +14,7 @@ from nearfar.engines.gpu.formulas import Formula, formula
 from nearfar.engines.gpu.language import Block, Blocks, jit, offset_of
 from nearfar.engines.gpu.layouts import Layout, ceil_div, merged
 from nearfar.engines.gpu.programs import Buffer, Length, Program, Stride, item_bytes
-from nearfar.engines.job import Job
+from nearfar.engines.job import Job, Shape
 
 # Tiles that run together share this many rows of tiles, so that their inputs stay in the L2 cache.
 _GROUP = tl.constexpr(16)
@@ -31,8 +31,8 @@ class Sizes(NamedTuple):
 
 class Strides(NamedTuple):
     batch: Any
-    row: int
-    column: int
+    row: Any
+    column: Any
 
 
 class Matrix(NamedTuple):
@@ -77,18 +77,17 @@ class Pairs:
         return self.program.workspace_bytes <= 2 * (inputs + self.program.result_bytes) + _SPARE_BYTES
 
 
-def describe(program: Program, job: Job, x: Layout, y: Layout, grad: Layout | None = None) -> tuple[Pairs, Strides]:
-    """Takes x and y as the program's first tensors. Also gives the strides of `grad`, if there is one."""
+def describe(program: Program, job: Job, x: Layout, y: Layout, *others: Shape) -> tuple[Pairs, list[Shape]]:
+    """Takes x and y as the program's first tensors. Also gives the batch strides of those with the `others`."""
     *batch, n, d = job.x_shape
     m = n if job.y_shape is None else job.y_shape[-2]
-    grad_strides = grad[0] if grad else (0,) * (len(batch) + 2)
-    shape, *steps = merged(job.x_shape, range(len(batch)), x[0], y[0], grad_strides)
+    shape, *steps = merged(job.x_shape, range(len(batch)), x[0], y[0], *others)
     x_matrix, y_matrix = (
         Matrix(program.given(type_name, is_aligned), Strides(step, Length(strides[-2]), Stride(strides[-1])))
         for (strides, is_aligned), type_name, step in zip((x, y), (job.x_type, job.y_type or job.x_type), steps)  # noqa: B905
     )
     pairs = Pairs(program, job, Sizes(tuple(map(int, shape)), Length(n), Length(m), Length(d)), x_matrix, y_matrix)
-    return pairs, Strides(tuple(map(Length, steps[2])), 0 if job.condensed else grad_strides[-2], grad_strides[-1])
+    return pairs, steps[2:]
 
 
 @jit

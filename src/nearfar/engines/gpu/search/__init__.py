@@ -13,6 +13,7 @@ import torch
 
 from nearfar.engines.gpu.layouts import layout_of
 from nearfar.engines.gpu.search import box_screen, merging, product_screen, routes
+from nearfar.engines.gpu.search.listed import gradients as gradients
 from nearfar.engines.gpu.search.routes import Screen
 from nearfar.engines.gpu.search.tasks import Operand, Task
 from nearfar.engines.job import Array
@@ -62,11 +63,16 @@ def prepare(search: Search, corpus: Array) -> list[Array]:
 
 
 def _begin(
-    search: Search, queries: Array, corpus: Array, lengths: tuple[Array | None, Array | None], prepared: Array | None
+    search: Search,
+    queries: Array,
+    corpus: Array,
+    lengths: tuple[Array | None, Array | None],
+    prepared: Array | None,
+    k: int | None = None,
 ) -> tuple[tuple[Search, int, Operand, Operand, Screen], list[Array]]:
     """What the search's programs depend on, and their first tensors."""
     call = search, queries.get_device(), _operand(queries, lengths[0]), _operand(corpus, lengths[1])
-    screen = routes.choose_screen(*call, bool(prepared))
+    screen = routes.choose_screen(*call, bool(prepared), k)
     if not prepared or screen is None:
         prepared = _prepare(search, screen, corpus, lengths[1])
     return (*call, screen), [queries, corpus, *(one for one in lengths if one is not None), *prepared]
@@ -87,7 +93,7 @@ def knn(
 ) -> tuple[Array, Array]:
     if 0 in queries.shape[:2]:
         return _empty_results(search, queries, *queries.shape[:2], k)
-    key, tensors = _begin(search, queries, corpus, (query_lengths, corpus_lengths), prepared)
+    key, tensors = _begin(search, queries, corpus, (query_lengths, corpus_lengths), prepared, k)
     values, indices = routes.nearest_program(*key, k)(*tensors)
     return values, indices
 

@@ -169,7 +169,7 @@ def plan(task: Task, groups: Groups, copied_bytes: int) -> DirectScreen:
     """`copied_bytes` are those that another copy of the corpus already takes."""
     pairs, job, (_, n, _, d) = task.pairs, task.pairs.job, task.pairs.sizes
     summed = formula(COSINE_SIMILARITY, job.working_type) if job.metric.product is Product.INNER else pairs.formula()
-    is_light = job.working_type == "float32" and not (summed.is_angle or summed.is_costly)
+    is_light = job.working_type == "float32" and not summed.is_heavy
     unroll = 1 if summed.is_costly else UNROLL
     if n < LEAST_WIDE:
         lanes = covering(d, DEEP_LANES, least=4)

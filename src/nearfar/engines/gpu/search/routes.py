@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias
 
+from nearfar.engines.gpu import programs
 from nearfar.engines.gpu.layouts import covering
 from nearfar.engines.gpu.programs import Program, item_bytes
 from nearfar.engines.gpu.search import box_screen, direct_screen, matching, measuring, product_screen, ranking, single
@@ -29,6 +30,8 @@ LEAST_PRODUCT_CORPUS = 2048
 LEAST_PACKING_QUERIES = 9
 # With this many queries for each processor, a thread apiece keeps it busy.
 LEAST_SINGLE_QUERIES = 128
+# Up to this many items, that thread reads the whole corpus for less than a screen's launches and a warp would cost.
+MOST_SINGLE_CORPUS = 3 * 4096
 # A thread of either screen takes at least 4 rows at once, and of the product at most 32.
 _LEAST_GROUP = 4
 _MOST_GROUP = 32
@@ -51,11 +54,20 @@ def screen_of_corpus(search: Search, items: int, m: int, d: int) -> Screen:
     return "product" if _suits_product(search, m, d) else "direct"
 
 
+def _suits_single(ordinal: int, x: Operand, k: int | None) -> bool:
+    items, n, d = x.shape
+    fills_card = n >= direct_screen.LEAST_WIDE and items * n >= LEAST_SINGLE_QUERIES * programs.card(ordinal).processors
+    return k == 1 and d <= measuring.SHORT_ROW and fills_card
+
+
 @lru_cache(maxsize=1024)
-def choose_screen(search: Search, ordinal: int, x: Operand, y: Operand, is_prepared: bool) -> Screen:
+def choose_screen(search: Search, ordinal: int, x: Operand, y: Operand, is_prepared: bool, k: int | None) -> Screen:
+    """`k` is None for a radius."""
     (items, n, d), m = x.shape, y.shape[1]
     screen, work = screen_of_corpus(search, items, m, d), items * n * m * d
     if screen is None or (work <= MOST_UNSCREENED_WORK and m * d <= MOST_UNSCREENED_CORPUS):
+        return None
+    if _suits_single(ordinal, x, k) and m * d <= MOST_SINGLE_CORPUS:
         return None
     if is_prepared or (screen == "boxes" and items * n * m >= LEAST_BOXED_PAIRS and n >= direct_screen.LEAST_WIDE):
         return screen
@@ -121,9 +133,7 @@ def _outputs(task: Task, k: int) -> ranking.Outputs:
 def nearest_program(search: Search, ordinal: int, x: Operand, y: Operand, screen: Screen, k: int) -> Program:
     """After the inputs and their lengths it is given the prepared corpus."""
     task = start(search, ordinal, x, y)
-    items, n, d = x.shape
-    fills_card = n >= direct_screen.LEAST_WIDE and items * n >= LEAST_SINGLE_QUERIES * task.program.card.processors
-    if k == 1 and d <= measuring.SHORT_ROW and screen in (None, "direct") and fills_card:
+    if _suits_single(ordinal, x, k) and screen in (None, "direct"):
         single.launch(task, _outputs(task, k))
         return task.program
     route = _route(task, screen, k)

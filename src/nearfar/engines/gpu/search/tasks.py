@@ -107,7 +107,8 @@ class Task:
     def slack(self) -> float:
         """Three of the contract's tolerances (see `keys.least_key`)."""
         p = abs(self.search.params.p)
-        if p == 0 and self.pairs.sizes.d * bounds.UNIT_ROUNDOFF[self.search.working_type] < 1:
+        is_count = p == 0 and self.search.metric.width == 1  # with weights it is a sum like any other
+        if is_count and self.pairs.sizes.d * bounds.UNIT_ROUNDOFF[self.search.working_type] < 1:
             return 0.0
         return min(3 * bounds.VALUE_TOLERANCE[self.search.working_type] / min(p or 1.0, 1.0), 1.0)
 

@@ -1,4 +1,7 @@
-"""The first derivative of listed pairs on any engine: its paired backward, on bounded chunks of gathered rows."""
+"""The first derivative of listed pairs on any engine: its paired backward, on bounded chunks of gathered rows.
+
+That takes dozens of small operations, so an engine whose launches are costly has `gradients` of its own.
+"""
 
 from typing import Any
 
@@ -27,6 +30,8 @@ def gradients(
     if 0 in (columns.numel(), y.numel()):
         return x.new_zeros(x.shape) if needs[0] else None, y.new_zeros(y.shape) if needs[1] else None
     (q, k), limit, x, y, grad = columns.shape, chunk_pairs(x), x.detach(), y.detach(), grad.detach()
+    if fused := getattr(pattern_module(engine, "search", x.device.type), "gradients", None):
+        return fused(search, x, y, rows, columns, grad, needs)  # type: ignore[no-any-return]
     if k > limit:
         rows = (torch.arange(q, device=x.device) if rows is None else rows).repeat_interleave(k)
         return gradients(search, engine, x, y, rows, columns.reshape(-1, 1), grad.reshape(-1, 1), needs)
