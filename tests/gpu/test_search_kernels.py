@@ -317,6 +317,19 @@ def test_too_many_matches_are_refused(gpu, take):
     assert len(search(gpu, gpu.array(np.ones((3, 2))), r=0, max_matches=6).values) == 6
 
 
+def test_a_list_too_long_to_sort_is_refused(gpu):
+    measure, rows = named_measure(None, {}), gpu.array([[[0.0]]])
+    with pytest.raises(ValueError, match="k must be under"):
+        searcher.knn(
+            Search(measure.metric, measure.params, *["float32"] * 3, screens=False),
+            rows,
+            rows.expand(1, 2**31, 1),
+            None,
+            None,
+            2**30,
+        )
+
+
 def test_a_refusal_leaves_later_queries_unsearched(gpu, take, runs, monkeypatch):
     take(None)
     monkeypatch.setattr(tasks, "CHUNK_BYTES", 1)

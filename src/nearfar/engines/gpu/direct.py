@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 import triton.language as tl
 
 from nearfar.engines.gpu.language import Block, Blocks, along, jit, registers, threads
-from nearfar.engines.gpu.layouts import ceil_div, covering
+from nearfar.engines.gpu.layouts import ceil_div, covering, rounded_up
 from nearfar.engines.gpu.programs import VECTOR_BYTES, Buffer, item_bytes
 from nearfar.engines.gpu.sums import Rows, Walk, evaluate, joined, walk, working_params
 from nearfar.engines.gpu.tiles import (
@@ -186,7 +186,7 @@ def make_panels(
 
 def padded_rows(pairs: Pairs) -> tuple[int, int]:
     """How many rows a copy of x and of y has, in the whole batch. Against itself, y needs no copy."""
-    n, m = (pairs.items * ceil_div(count, PADDED_ROWS.value) * PADDED_ROWS.value for count in pairs.sizes[1:3])
+    n, m = (pairs.items * rounded_up(count, PADDED_ROWS.value) for count in pairs.sizes[1:3])
     return n, m if pairs.form == "full" else 0
 
 

@@ -140,7 +140,7 @@ def _terms(
     else:
         x_rows = _rows(x, steps.x, item, i, is_row, sizes, TILE)
         pair = (x_rows, _rows(y, steps.y, item, j, is_column, sizes, TILE), (sizes.d,))
-        if METRIC.is_gap and METRIC.degree == 2:
+        if METRIC.is_sum_of_squares:
             # What underflow takes from so few squares is within the tolerance, even times the largest scale.
             scales = unit_scales(METRIC)
             totals = sweep(pair, 0, sizes.d, scales, params, METRIC, TILE.walk, True, False)[0]

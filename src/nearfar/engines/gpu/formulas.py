@@ -67,6 +67,7 @@ class Formula:
         self.is_heavy = self.is_costly or metric.total_count > 1 or metric.width > 1
         self.reads_state = metric.derivative_reads_state
         self.is_gap = metric.product is Product.SQUARED_GAP
+        self.is_sum_of_squares = self.is_gap and metric.degree == 2
         self.is_angle = metric.product is Product.ANGLE
         self.can_recover = metric.recover is not None
         # These two run once for each coordinate, and their roundings drown in those of the sum.

@@ -21,6 +21,10 @@ def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
+def rounded_up(count: int, unit: int) -> int:
+    return ceil_div(count, unit) * unit
+
+
 def covering(count: int, most: int, least: int = 1) -> int:
     """The least power of two that holds `count`, kept within the limits."""
     return max(least, min(most, 1 << max(count - 1, 0).bit_length()))

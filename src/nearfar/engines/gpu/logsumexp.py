@@ -16,7 +16,7 @@ import torch
 
 from nearfar.engines.gpu import all_pairs, exponentials, programs
 from nearfar.engines.gpu.exponentials import Steps, Tile
-from nearfar.engines.gpu.layouts import ceil_div
+from nearfar.engines.gpu.layouts import ceil_div, rounded_up
 from nearfar.engines.gpu.partials import add_partials, partial_tile
 from nearfar.engines.gpu.programs import Buffer, Program, Stride, item_bytes
 from nearfar.engines.gpu.sums import Walk
@@ -62,7 +62,7 @@ class _Call:
 
     def tile(self, own: int, others: int, is_backward: bool) -> Tile:
         metric, d = self.pairs.formula(), int(self.pairs.sizes.d)
-        is_plain = not metric.is_heavy and (not metric.scale_count or (metric.is_gap and metric.degree == 2))
+        is_plain = not metric.is_heavy and (not metric.scale_count or metric.is_sum_of_squares)
         if self.is_fused:
             share = HEAVY_SHARE if metric.is_heavy else PLAIN_SHARE if is_plain else SCALED_SHARE
             halvings = (d > _SHORT_ROW) + (self.pairs.job.working_type == "float64")
@@ -76,13 +76,13 @@ class _Call:
         usual, other = tile, replace(tile, is_across=True)
         if not self.is_fused and not is_backward:  # threads follow the rows of a block of values
             usual, other = other, usual
-        areas = [_padded(own, one.rows) * _padded(others, one.step) for one in (usual, other)]
+        areas = [rounded_up(own, one.rows) * rounded_up(others, one.step) for one in (usual, other)]
         return other if areas[0] > MOST_PADDING * areas[1] else usual
 
     def split_length(self, tile: Tile, own: int, others: int) -> int:
         wanted = WAVE * self.pairs.program.card.processors // (self.pairs.items * ceil_div(own, tile.rows))
         splits = max(min(wanted, others // (LEAST_STEPS * tile.step)), 1)
-        return _padded(max(ceil_div(others, splits), 1), tile.step)
+        return rounded_up(max(ceil_div(others, splits), 1), tile.step)
 
     def launch(self, kernel: Any, count: int, buffers: tuple[Buffer | None, ...], length: int, *last: Any) -> None:
         pairs = self.pairs
@@ -95,10 +95,6 @@ class _Call:
             warps=1,
             registers=SHORT_REGISTERS if sizes.d <= _SHORT_ROW or not self.is_fused else LONG_REGISTERS,
         )
-
-
-def _padded(count: int, unit: int) -> int:
-    return ceil_div(count, unit) * unit
 
 
 def _row_strides(strides: Strides, d: int) -> Strides:
@@ -221,7 +217,7 @@ class _Block(NamedTuple):
 
 def _cut(length: int, most: int, unit: int = 1) -> list[slice]:
     """As few pieces as will do, of like sizes."""
-    size = min(_padded(ceil_div(length, ceil_div(length, max(most, 1))), unit), length)
+    size = min(rounded_up(ceil_div(length, ceil_div(length, max(most, 1))), unit), length)
     return [slice(first, first + size) for first in range(0, length, size)]
 
 

@@ -15,7 +15,7 @@ from nearfar.engines.gpu import arithmetic
 from nearfar.engines.gpu.direct import PADDED_ROWS
 from nearfar.engines.gpu.direct_backward import MOST_WORDS, launch_slopes, marked_tile
 from nearfar.engines.gpu.language import Block, Blocks, along, jit
-from nearfar.engines.gpu.layouts import ceil_div, covering
+from nearfar.engines.gpu.layouts import ceil_div, covering, rounded_up
 from nearfar.engines.gpu.marks import WORD, to_words
 from nearfar.engines.gpu.packing import Packed
 from nearfar.engines.gpu.product import Tile, split_product
@@ -152,8 +152,7 @@ def backward_tile(pairs: Pairs) -> Tile:
 
 
 def packed_width(pairs: Pairs) -> Length:
-    columns = backward_tile(pairs).columns
-    return Length(ceil_div(pairs.sizes.d, columns) * columns)
+    return Length(rounded_up(pairs.sizes.d, backward_tile(pairs).columns))
 
 
 def split_length(pairs: Pairs) -> int:
@@ -162,7 +161,7 @@ def split_length(pairs: Pairs) -> int:
     tiles = pairs.items * ceil_div(n, tile.rows) * ceil_div(d, tile.columns)
     wanted = min(WAVE * pairs.program.card.processors // tiles, m // LEAST_SPLIT)
     splits = max(wanted, ceil_div(m, MOST_WORDS.value * WORD.value))
-    return ceil_div(ceil_div(m, splits), tile.depth) * tile.depth
+    return rounded_up(ceil_div(m, splits), tile.depth)
 
 
 def launch_product_slopes(side: Side, packed: tuple[Packed, Packed], length: int, partials: Buffer) -> None:

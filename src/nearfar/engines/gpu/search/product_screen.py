@@ -24,7 +24,7 @@ from nearfar.engines import bounds as rounding
 from nearfar.engines.gpu import arithmetic
 from nearfar.engines.gpu.direct import PADDED_ROWS
 from nearfar.engines.gpu.language import Block, Blocks, along, jit
-from nearfar.engines.gpu.layouts import ceil_div, covering
+from nearfar.engines.gpu.layouts import ceil_div, covering, rounded_up
 from nearfar.engines.gpu.packing import centred, is_suspect_square, unit_factor
 from nearfar.engines.gpu.programs import Buffer, Length
 from nearfar.engines.gpu.search import frames, keys
@@ -262,16 +262,12 @@ def screen_by_product(
 
 
 def packed_width(d: int) -> int:
-    return _whole(d, covering(d, _STEP, least=16))
+    return rounded_up(d, covering(d, _STEP, least=16))
 
 
 def packed_bytes(rows: int, d: int) -> int:
     """Of one batch item, at most."""
-    return _whole(rows, _COLUMNS.value) * (2 * packed_width(d) + 3 * 4)
-
-
-def _whole(count: int, unit: int) -> int:
-    return ceil_div(count, unit) * unit
+    return rounded_up(rows, _COLUMNS.value) * (2 * packed_width(d) + 3 * 4)
 
 
 def _errors(task: Task) -> Errors:
@@ -295,7 +291,7 @@ def provide(task: Task, provider: Provider) -> tuple[Frame, Packed]:
     """The prepared corpus."""
     metric = task.pairs.formula()
     frame = Frame(None, None) if metric.is_angle else frames.provide(task, provider, metric.is_gap)
-    return frame, _packed(task, provider, task.pairs.items, _whole(task.pairs.sizes.m, _COLUMNS.value))
+    return frame, _packed(task, provider, task.pairs.items, rounded_up(task.pairs.sizes.m, _COLUMNS.value))
 
 
 def _launch_packing(task: Task, frame: Frame, chunk: Chunk, padded: int, out: Packed, is_corpus: bool) -> None:
@@ -315,7 +311,7 @@ def launch_preparation(task: Task) -> None:
     if frame.lift:
         frames.launch_frame(task, frame)
     m = task.pairs.sizes.m
-    _launch_packing(task, frame, Chunk(0, task.pairs.items, 0, m), _whole(m, _COLUMNS.value), packed, True)
+    _launch_packing(task, frame, Chunk(0, task.pairs.items, 0, m), rounded_up(m, _COLUMNS.value), packed, True)
 
 
 def _tile(task: Task, groups: Groups) -> Tile:
@@ -338,7 +334,7 @@ class ProductScreen:
 
     def launch(self, chunk: Chunk, space: Space) -> None:
         task, pairs, tile = self.task, self.task.pairs, self.tile
-        n, m = _whole(chunk.rows, tile.rows), _whole(pairs.sizes.m, _COLUMNS.value)
+        n, m = rounded_up(chunk.rows, tile.rows), rounded_up(pairs.sizes.m, _COLUMNS.value)
         _launch_packing(task, self.frame, chunk, n, self.queries, False)
         padded = Sizes((chunk.items,), Length(n), Length(m), Length(packed_width(pairs.sizes.d)))
         task.program.launch(
@@ -355,5 +351,5 @@ class ProductScreen:
 
 def plan(task: Task, groups: Groups, prepared: tuple[Frame, Packed], largest: Chunk) -> ProductScreen:
     tile = _tile(task, groups)
-    queries = _packed(task, task.scratch, largest.items, _whole(largest.rows, tile.rows))
+    queries = _packed(task, task.scratch, largest.items, rounded_up(largest.rows, tile.rows))
     return ProductScreen(task, groups, *prepared, queries, tile)

@@ -33,6 +33,8 @@ _SHARED_WARPS = 8
 _LEAST_LISTED = tl.constexpr(32)
 # Sorting fewer entries than this takes hardly less time.
 _LEAST_SORTED = 64
+# Sorting more than this would overflow its 32-bit steps, and never end.
+_MOST_HELD = 2**30
 # Besides its share of the rows scanned, a query may measure in vain this many times what it expects to.
 _LEAST_PATIENCE = 4
 
@@ -276,5 +278,7 @@ def plan(task: Task, corpus: Corpus, groups: Groups, k: int) -> Ranking:
     tile = measuring.plan_tile(task, corpus, warps, (FEW_BOUNDS if is_few else MANY_BOUNDS) if groups.stride else 0)
     full = max(2 * k, _LEAST_SORTED)
     held, listed = min(full + tile.rows, int(m)), min(tile.bounds + _LEAST_LISTED.value, int(groups.stride))
+    if held > _MOST_HELD:
+        raise ValueError(f"k must be under {_MOST_HELD // 4:,} on a GPU for a corpus of {m:,} rows, got {k:,}")
     patience = (_LEAST_PATIENCE * (seeds + 8) << groups.shift) + m // 128
     return Ranking(task, corpus, tile, groups, Quota(k, full, held, listed, seeds, patience))
