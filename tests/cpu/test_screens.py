@@ -120,3 +120,13 @@ def test_the_passes_meet_every_row_once_and_keep_ties_in_order(monkeypatch, m):
         for k in (1, 3, m):
             indices = search.knn(job, np.zeros((1, 2, 1), np.float32), distances[None, :, None], None, None, k)[1]
             assert indices[0, 1, :m].tolist() == np.argsort(distances, kind="stable")[:k].tolist()
+
+
+def test_many_queries_may_work_out_every_pair(monkeypatch):
+    queries, corpus = spoiled(np.random.default_rng(0), (2, 300, 19)), np.random.default_rng(1).random((2, 3, 19))
+    job = Search(PLAIN["euclidean"].metric, PLAIN["euclidean"].params, "float32", "float32", "float32")
+    found = []
+    for method in (plans.Method(scan.scan_many, None, 1), plans.Method(scan.scan_few, None, 1, screens=False)):
+        monkeypatch.setattr(plans, "choose", lambda *_, method=method: method)
+        found.append(search.knn(job, np.float32(queries), np.float32(corpus), np.array([300, 130]), None, 2))
+    assert [one.tobytes() for one in found[0]] == [one.tobytes() for one in found[1]]

@@ -111,3 +111,14 @@ def test_a_list_of_lengths_ignores_the_default_device():
     with torch.device("meta"):
         indices = nf.knn(rows, k=1, query_lengths=[2]).indices
     assert indices.tolist() == [[[1], [0], [-1]]]
+
+
+@pytest.mark.parametrize(("first", "second"), BATCHES, ids=str)
+@pytest.mark.parametrize("limit", [{"k": 4}, {"r": 1}], ids=["knn", "radius"])
+def test_dense_and_strided_arrays_give_the_same_bits(backend, first, second, limit):
+    """Small dense ones go by their addresses."""
+    random = np.random.default_rng(0)
+    strided = [backend.array(random.random((*batch, rows, 6)))[..., :3] for batch, rows in ((first, 7), (second, 9))]
+    dense = [backend.array(to_float64(one)) for one in strided]
+    for count in (1, 2):
+        assert_same_bits(search(backend, *dense[:count], **limit), search(backend, *strided[:count], **limit))

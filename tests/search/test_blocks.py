@@ -60,11 +60,23 @@ def test_files_give_the_same_bits(mapped, blocks, kind, metric, engine, limit):
 @pytest.mark.parametrize(
     "keywords", [{"metric": "correlation"}, {"w": [1, 0, 2]}, {"metric": "mahalanobis", "VI": np.eye(3) + 0.5}], ids=str
 )
-def test_rows_are_prepared_block_by_block(mapped, blocks, keywords):
+def test_rows_are_prepared_block_by_block(mapped, blocks, monkeypatch, keywords):
     rows = drawn("duplicated", 2, 40, 3)[1].astype(">f4").reshape(2, 20, 3)
     with nf.engine("portable"):
-        assert_same_bits(nf.knn(mapped(rows), k=2, **keywords), nf.knn(rows, k=2, **keywords))
-    assert len(blocks) > 2
+        found = nf.knn(mapped(rows), k=2, **keywords)
+        assert len(blocks) > 2
+        monkeypatch.undo()
+        assert_same_bits(found, nf.knn(rows, k=2, **keywords))
+
+
+@pytest.mark.parametrize("make", [np.array, torch.tensor])
+def test_rows_in_memory_are_prepared_in_blocks_too(blocks, monkeypatch, make):
+    rows = make(drawn("normal", 2, 20, 3)[1])
+    with nf.engine("portable"):
+        found = nf.knn(rows, metric="correlation", k=2)
+        assert len(blocks) > 1
+        monkeypatch.undo()
+        assert_same_bits(found, nf.knn(rows, metric="correlation", k=2))
 
 
 def test_weights_keep_their_gradient(blocks):
@@ -153,7 +165,7 @@ def test_tensors_on_a_file_are_streamed(tmp_path, blocks):
     queries, corpus = (torch.from_numpy(one).float() for one in drawn("normal", 4, 150, 3))
     expected = nf.knn(queries, corpus, k=3)
     assert not blocks
-    torch.save(corpus, tmp_path / "corpus.pt")
+    torch.save(corpus.T.contiguous().T, tmp_path / "corpus.pt")
     assert_same_bits(nf.knn(queries, torch.load(tmp_path / "corpus.pt", mmap=True), k=3), expected)
     assert len(blocks) > 1
 
@@ -191,11 +203,12 @@ def test_working_memory_is_a_few_blocks(mapped, monkeypatch, layout, is_corpus):
     monkeypatch.setattr(search_blocks, "BLOCK_BYTES", 512 << 10)
     many, few = arrange(random.standard_normal(shape, np.float32)), random.standard_normal((200, shape[-1]), np.float32)
     order = 1 if is_corpus else -1
-    expected, arrays = nf.knn(*(few, many)[::order], metric, k=1), (few, mapped(many))[::order]
+    arrays = (few, mapped(many))[::order]
     nf.knn(*arrays, metric, k=1)  # compiles
     tracemalloc.start()
     found = nf.knn(*arrays, metric, k=1)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert_same_bits(found, expected)
     assert peak < 4 * search_blocks.BLOCK_BYTES + 2 * sum(one.nbytes for one in found)
+    monkeypatch.undo()
+    assert_same_bits(found, nf.knn(*(few, many)[::order], metric, k=1))

@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, cast
 
@@ -15,6 +15,7 @@ from nearfar.engines.job import Array, Job, Needs, Pattern
 from nearfar.engines.portable import numpy_arrays
 from nearfar.engines.search import Search
 from nearfar.frameworks.adoption import adopt as adopt
+from nearfar.frameworks.adoption import is_readable
 from nearfar.frameworks.caching import is_compiling
 from nearfar.frameworks.replay import REPLAYERS, Replay, noted
 from nearfar.frameworks.searching import Preparations, check_length_type
@@ -88,6 +89,12 @@ class _Replayer:
         launch = is_dense and chosen.name != "portable" and pattern.by_address(job)
         forward = launch.forward if launch else partial(pattern.forward, job)
         return lambda x, y: forward(x, y, False)[0]
+
+    def are_bare(self, x: Array, y: Array) -> bool:
+        return bool(x.flags.c_contiguous and y.flags.c_contiguous and is_readable(x.dtype) and is_readable(y.dtype))
+
+    def on_bare(self, run: Callable[..., tuple[Array, ...]], x: Array, y: Array, *rest: Any) -> tuple[Array, ...]:
+        return run(x, y, *rest)
 
 
 REPLAYERS[np.ndarray] = _Replayer()

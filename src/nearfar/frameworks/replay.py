@@ -25,6 +25,12 @@ class Replayer(Protocol):
     def replay(self, job: Job, x: Array, y: Array | None) -> Replay | None:
         """The quickest way to run the job on the engine now chosen, for arrays of this form."""
 
+    def are_bare(self, x: Array, y: Array) -> bool:
+        """Whether both are just C-contiguous numbers in main memory, which want no gradient."""
+
+    def on_bare(self, run: Callable[..., tuple[Array, ...]], x: Array, y: Array, *rest: Any) -> tuple[Array, ...]:
+        """The NumPy arrays that `run` makes of the addresses of x and y, and the rest, as this framework's."""
+
 
 REPLAYERS: dict[type, Replayer] = {}  # by the exact type of an array
 

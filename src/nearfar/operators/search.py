@@ -21,6 +21,7 @@ from nearfar.operators.search_plans import (
     plan_search,
     radius_limits,
 )
+from nearfar.operators.search_shortcut import Shortcut, shortcut
 
 # 1.2 GB of float32 results: far more than a sensible radius gives, and less than most machines hold.
 MAX_MATCHES = 100_000_000
@@ -60,8 +61,11 @@ def _whole_call(framework: Framework, measure: Measure, params: dict[str, Any], 
 
 def _call(
     metric: str | None, params: dict[str, Any], given: Sides, progress: bool
-) -> WholeSearch | BlockedSearch | DifferentiableBlocks:
+) -> Shortcut | WholeSearch | BlockedSearch | DifferentiableBlocks:
     measure = named_measure(metric, params, given.queries, given.corpus)
+    is_plain = not (progress or measure.preparation) and given.query_lengths is given.corpus_lengths is None
+    if is_plain and (short := shortcut(measure, given.queries, given.corpus)):
+        return short
     if params:
         given = given._replace(queries=led_by(given.queries, "queries", *params.values()))
     is_unread = is_streamed(given.queries, measure), is_streamed(given.corpus, measure)
@@ -127,13 +131,15 @@ def radius(
 
 
 def _mean_nearest(framework: Framework, measure: Measure, x: Array, y: Array, *lengths: Array | None) -> Array:
-    values, indices = (one[..., 0] for one in SearchCall(framework, measure, x, y, *lengths).knn(1))
-    xp = framework.xp
-    if lengths[0] is None and lengths[1] is None:
+    xp, is_whole = framework.xp, lengths[0] is None and lengths[1] is None
+    call = (shortcut(measure, x, y) if is_whole else None) or SearchCall(framework, measure, x, y, *lengths)
+    values, indices = call.knn(1)
+    values = values[..., 0]
+    if is_whole:
         weights = xp.ones(x.shape[-2], dtype=values.dtype, device=framework.device(values)) / x.shape[-2]
     else:
         # An item with an empty set has no neighbours, so its count makes every weight NaN.
-        is_found = indices >= 0
+        is_found = indices[..., 0] >= 0
         counts = framework.astype(is_found.sum(-1)[..., None], framework.type_name(values.dtype))
         values = xp.where(is_found, values, 0.0)
         weights = xp.broadcast_to(1.0 / xp.where(counts > 0, counts, math.nan), values.shape)

@@ -45,8 +45,10 @@ class Sides(NamedTuple):
 
 
 def is_streamed(rows: Any, measure: Measure) -> bool:
-    """Whether these rows may lie in a file, and may be too many for one block."""
-    if not framework_of(rows).may_be_mapped(rows) or rows.ndim < 2:
+    """Whether these rows may be too many for one block, and may lie in a file or would be copied to prepare them."""
+    framework = framework_of(rows)
+    is_prepared = measure.preparation and framework.is_concrete(rows) and refusals.is_on_host(rows)
+    if not (is_prepared or framework.may_be_mapped(rows)) or rows.ndim < 2:
         return False
     coordinates = math.prod(rows.shape[:-1]) * (rows.shape[-1] + _ROW_OVERHEAD)
     return bool(coordinates * (_PREPARING_BYTES // 8 if measure.preparation else 8) > BLOCK_BYTES)
@@ -117,6 +119,8 @@ class BlockedSearch:
     def _prepared(self, rows: Array) -> Array:
         if not self.prepare:
             return rows
+        if not refusals.is_on_host(rows):  # small pieces would leave a device idle
+            return self.prepare(rows)
         *kept, d = rows.shape
         flat = rows.reshape((math.prod(kept), d))
         pieces = _ranges(len(flat), BLOCK_BYTES // (_PREPARING_BYTES * max(d, 1)))

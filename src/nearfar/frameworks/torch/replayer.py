@@ -1,6 +1,7 @@
 """`replay.Replayer` for tensors."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 
@@ -8,6 +9,7 @@ from nearfar.engines.choice import chosen
 from nearfar.engines.job import Array, Job
 from nearfar.frameworks.replay import Replay
 from nearfar.frameworks.torch import eager
+from nearfar.frameworks.torch.derivatives import wants_gradient
 from nearfar.frameworks.torch.kernels import OnArrays, kernel_for
 from nearfar.frameworks.torch.private import is_ordinary, never_compiled
 
@@ -44,3 +46,14 @@ def replay(job: Job, x: Array, y: Array | None) -> Replay | None:
         return eager.on_ordinary(kernel, job, engine, (x, y), False)[0]
 
     return run
+
+
+def are_bare(x: Array, y: Array) -> bool:
+    if not is_ordinary(x, y) or x.is_nested or y.is_nested or wants_gradient(x, y):
+        return False
+    return bool(x.is_cpu and y.is_cpu and x.is_contiguous() and y.is_contiguous())
+
+
+@never_compiled
+def on_bare(run: Callable[..., tuple[Array, ...]], x: Array, y: Array, *rest: Any) -> tuple[Array, ...]:
+    return tuple(map(torch.from_numpy, run(x.data_ptr(), y.data_ptr(), *rest)))

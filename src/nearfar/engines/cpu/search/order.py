@@ -12,6 +12,8 @@ from nearfar.engines.cpu.team import checkpoint
 
 # What moving an entry counts for at a checkpoint.
 _ENTRY_WORK = 16
+# Up to this many entries, comparing all with all is quicker than partitions, whose branches go astray.
+_SHORT_RUN = 32
 
 
 @dataclass(frozen=True)
@@ -111,14 +113,32 @@ class Slots:
         place: Register = smaller.value
         return place
 
-    def arrange(self, among: tuple[Operand, Operand], wanted: tuple[Operand, Operand]) -> None:
-        """Quicksort, but only until the `wanted` slots hold what a full sort would put there."""
+    def _sort_short(self, start: Register, count: Register) -> None:
+        """Each entry goes after as many as are before it, which a vector counts for all its lanes without a branch."""
+        lanes, places = self.keys.lanes, on_stack(self.keys.stored_type, _SHORT_RUN)
+        copy = Slots(*(on_stack(part.stored_type, _SHORT_RUN) for part in (self.keys, self.indices)))
+        for slot in loop(0, count):
+            copy[slot] = self[start + slot]
+        for first in loop(0, count, lanes):
+            here = Entry(*((part + first).load(lanes=lanes) for part in (copy.keys, copy.indices)))
+            before = Variable(here.key.like(0))
+            for slot in loop(0, count):
+                before.value -= copy[slot].is_before(here).cast("sext", here.key.element)
+            (places + first).store(before.value)
+        for slot in loop(0, count):
+            self[start + widened(places[slot])] = copy[slot]
+
+    def arrange(self, among: tuple[Operand, Operand], wanted: tuple[Operand, Operand], is_sort: bool = False) -> None:
+        """Quicksort, but only until the `wanted` slots hold what a full sort would put there. A sort wants many."""
         stack, depth = on_stack("int64", 2 * 64), Variable(2)
         stack[0], stack[1] = among
         for _ in repeat_while(lambda: depth.value > 0):
             depth.value -= 2
             start, stop = stack[depth.value], stack[depth.value + 1]
-            with when(stop - start > 1):
+            if is_sort:
+                with when(stop - start <= _SHORT_RUN):
+                    self._sort_short(start, stop - start)
+            with when(stop - start > (_SHORT_RUN if is_sort else 1)):
                 checkpoint((stop - start) * _ENTRY_WORK)
                 place = self._partition(start, stop)
                 # The shorter side goes on top, which bounds the depth.
@@ -137,17 +157,23 @@ class Rows(NamedTuple):
 
 
 def sort_rows(call: Call, working_type: str, is_similarity: bool) -> None:
-    """Arrays: values, indices and offsets; then any loose values, indices and rows, and a copy of the offsets."""
+    """Arrays: values, indices and offsets; then any loose values, indices and rows, and then the offsets are all 0."""
     keys, (rows, _) = Keys(working_type, is_similarity), call.fields(Rows)
     values, indices, offsets = call.arrays[0].holding(working_type), *call.arrays[1:3]
-    loose_values, loose_indices, loose_rows, places = call.arrays[3].holding(working_type), *call.arrays[4:]
+    loose_values, loose_indices, loose_rows = call.arrays[3].holding(working_type), *call.arrays[4:6]
     for task in call.tasks():
         with when(task == 0):
+            ends, total = offsets + 1, Variable(0)
             for entry in loop(0, rows.loose):
                 checkpoint()
-                place = places[loose_rows[entry]]
+                ends[loose_rows[entry]] += 1
+            for row in loop(0, where(rows.loose > 0, rows.count, 0)):  # each row is empty, at its start
+                ends[row], total.value = total.value, total.value + ends[row]
+            for entry in loop(0, rows.loose):
+                checkpoint()
+                place = ends[loose_rows[entry]]
                 values[place], indices[place] = loose_values[entry], loose_indices[entry]
-                places[loose_rows[entry]] = place + 1
+                ends[loose_rows[entry]] = place + 1
             call.counters.fetch_add(1)
         wait_for(call.counters, 1)
         for row in loop(task * rows.task_rows, least((task + 1) * rows.task_rows, rows.count)):
@@ -159,7 +185,7 @@ def sort_rows(call: Call, working_type: str, is_similarity: bool) -> None:
                     where(is_missing, keys.missing, keys.of(values[start + slot])),
                     where(is_missing, slot, slots.indices[slot]),
                 )
-            slots.arrange((0, size), (0, least(size, rows.wanted)))
+            slots.arrange((0, size), (0, least(size, rows.wanted)), is_sort=True)
             for slot in loop(0, least(size, rows.wanted)):
                 key, index = slots[slot]
                 values[start + slot], slots.indices[slot] = keys.value(key), where(key == keys.missing, -1, index)

@@ -20,6 +20,10 @@ from nearfar.engines.search import Search
 
 # Up to this many queries are streamed, since they would leave most of a panel empty.
 _FEW_QUERIES = 5
+# In a task that works out every pair of many queries and a few rows.
+_STREAMED_QUERIES = 64
+# For each vector of a row.
+_PACKING_CYCLES = 4
 # Below these a tree, or bytes, cannot repay making them.
 _LEAST_TREE_ROWS, _LEAST_BYTE_LENGTH = 256, 16
 # For a task's queries, which should stay in the L2 cache; for their neighbours; and for all threads' scratch.
@@ -41,6 +45,7 @@ class Method(NamedTuple):
     prepare: Callable[..., corpora.Prepared] | None
     cycles: float  # for one query
     saving: float = 0  # for one pair, while its screen works
+    screens: bool = True
 
 
 def preparation(search: Search, m: int, d: int) -> Callable[..., corpora.Prepared] | None:
@@ -76,14 +81,19 @@ def _candidate_cycles(search: Search, m: int, d: int, k: int) -> float:
 def choose(search: Search, n: int, m: int, d: int, k: int, is_prepared: bool) -> Method:
     lanes, prepare = host.lane_count(search.working_type), preparation(search, m, d)
     vectors, term = d / lanes, 0.7 if search.metric.product else cycles_per_vector(search.metric)
+    worked_out = PAIR_CYCLES + vectors * VECTOR_CYCLES
     if n <= _FEW_QUERIES:
-        each, worked_out = vectors * max(term, 4) + 4, PAIR_CYCLES + vectors * VECTOR_CYCLES
-        plain = Method(scan.scan_few, None, m * each + _keeping_cycles(m, k), worked_out - each)
+        each = vectors * max(term, 4) + 4
+        plain = Method(scan.scan_few, None, m * each + k * worked_out + _keeping_cycles(m, k), worked_out - each)
     else:
-        each = (vectors * term + 1) * rounded(n, panel_rows(search.working_type)) / n + 4 * vectors / min(
-            n, MOST_QUERIES
-        )
-        plain = Method(scan.scan_many, None, m * each + _keeping_cycles(m, k))
+        # A tile computes whole panels and strips, and both sides are packed for it.
+        each = (vectors * term + 1) * rounded(n, panel_rows(search.working_type)) / n
+        each += _PACKING_CYCLES * vectors / min(n, MOST_QUERIES)
+        cycles = rounded(m, STRIP_ROWS) * each + 2 * _PACKING_CYCLES * vectors + _keeping_cycles(m, k)
+        plain = Method(scan.scan_many, None, cycles)
+    unscreened = m * (2 * PAIR_CYCLES + vectors * (term + _PACKING_CYCLES)) + _keeping_cycles(m, k)
+    if k >= m / 2 and unscreened < plain.cycles:
+        return Method(scan.scan_few, None, unscreened, screens=False)
     if prepare is corpora.boxed:
         visited = min(m, (k + 8) * 2 ** (d * 0.8))
         screened = Method(tree.walk_tree, prepare, 400 + visited * (d * term + 30) / lanes + _keeping_cycles(4 * k, k))
@@ -116,7 +126,7 @@ class Plan(NamedTuple):
 def _task_queries(search: Search, method: Method, sizes: Sizes, k: int, team_size: int) -> int:
     item = host.ITEM_BYTES[search.working_type]
     if method.kernel in (scan.scan_few, scan.scan_few_bytes):
-        return int(sizes.n)
+        return min(int(sizes.n), _STREAMED_QUERIES)
     unit = BYTE_PANEL if method.prepare else panel_rows(search.working_type)
     most = min(
         MOST_QUERIES, _QUERY_BYTES // max(sizes.d * (1 if method.prepare else item), 1), _KEPT_BYTES // (4 * k * item)
@@ -144,7 +154,7 @@ def plan(search: Search, method: Method, sizes: Sizes, result_k: int, team_size:
     slice_rows = max(ceiling(m, slices), 1)
     slices = max(ceiling(m, slice_rows), 1)
 
-    has_screen = search.screens and not is_tree and method.kernel is not scan.scan_many
+    has_screen = search.screens and method.screens and not is_tree and method.kernel is not scan.scan_many
     waiting = min(slice_rows + 1, 128 + 6 * k + 32 * min(k, 16), _MOST_WAITING) if has_screen else 0
     kept_pitch = 0 if k == 1 else rounded(k if k <= MOST_SORTED else min(2 * k, m), lanes)
     credit = _candidate_cycles(search, slice_rows, d, k) + _WASTED_SHARE * slice_rows * method.saving

@@ -113,7 +113,7 @@ class Nearest(Best):
             ) * work.result_k
             count = Variable(where(is_real, self.k, 0))
             with when(is_real & (self.k > MOST_SORTED)):
-                kept.arrange((0, self._piled[query]), (0, self.k))
+                kept.arrange((0, self._piled[query]), (0, self.k), is_sort=True)
                 count.value = least(self._piled[query], self.k)
             for slot in loop(0, work.result_k):
                 entry = kept[least(slot, self.k - 1)].unless(self.keeps_one, self.bars[query])

@@ -40,6 +40,7 @@ class Work(NamedTuple):
     # In cycles for one query: what a screen saves on 16 rows, and what it may waste before it gives up.
     saving: Operand
     credit: Operand
+    lengths_pitch: Operand = 0  # 0 if all batch items share one pair
 
 
 class Scratch(NamedTuple):
@@ -108,7 +109,8 @@ class Context:
                 arrays[1].holding(variant.corpus_type, variant.working_type),
                 batch,
             )
-            count = most(least(self._lengths[2 * batch] - first_query, work.task_queries), 0)
+            lengths = self._lengths + batch * work.lengths_pitch
+            count = most(least(lengths[0] - first_query, work.task_queries), 0)
             yield Task(
                 batch,
                 part,
@@ -118,6 +120,6 @@ class Context:
                 least(self.sizes.n - first_query, work.task_queries),
                 corpus.starting(first_row),
                 first_row,
-                where(count == 0, 0, most(least(self._lengths[2 * batch + 1] - first_row, work.slice_rows), 0)),
+                where(count == 0, 0, most(least(lengths[1] - first_row, work.slice_rows), 0)),
                 where(work.excludes_self != 0, first_query - first_row, -work.task_queries),
             )
