@@ -33,13 +33,13 @@ def mapped(tmp_path):
 @pytest.fixture
 def blocks(monkeypatch):
     """Makes blocks tiny, and lists the shapes of each one's queries and corpus."""
-    shapes, call = [], search_blocks.SearchCall
+    shapes, call = [], search_blocks.WholeSearch
     monkeypatch.setattr(search_blocks, "BLOCK_BYTES", 3000)
     monkeypatch.setattr(search_blocks, "STEP_TERMS", 1)
     monkeypatch.setattr(search_blocks, "_MOST_STEPS", 12)
     monkeypatch.setattr(search_blocks, "_AMPLE_QUERIES", 4)
     monkeypatch.setattr(
-        search_blocks, "SearchCall", lambda *given: shapes.append((given[2].shape, given[3].shape)) or call(*given)
+        search_blocks, "WholeSearch", lambda *given: shapes.append((given[2].shape, given[3].shape)) or call(*given)
     )
     return shapes
 
@@ -133,6 +133,15 @@ def test_the_bar_counts_every_pair(backend, blocks, capsys, limit):
     search(queries, corpus, progress=True, **limit)
     assert re.search(r"100%.* 600/600 ", capsys.readouterr().err)
     assert len(blocks) >= 12
+
+
+def test_the_steps_of_a_bar_share_one_preparation(blocks, monkeypatch):
+    made, (queries, corpus) = [], drawn("normal", 60, 20, 3)
+    monkeypatch.setattr("nearfar.engines.portable.search.prepare", lambda _, rows: made.append(rows.shape))
+    with nf.engine("portable"):
+        nf.knn(queries, corpus, k=1, progress=True)
+    assert len(blocks) > 10
+    assert made == [(1, 20, 3)]
 
 
 def test_transforms_search_at_once(blocks):

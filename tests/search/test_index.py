@@ -51,7 +51,7 @@ def test_it_prepares_once(backend, arrays, handed):
     assert handed == (["float32"], [])
     index.knn(queries, k=1)
     index.knn(queries.reshape(2, 3, 11), k=2)
-    nf.knn(queries, corpus, k=1)
+    nf.knn(queries[::2], corpus, k=1)  # dense ones would go by address
     assert handed == (["float32"], [1, 1, None])
     if backend.has_gradients:
         handed[1].clear()

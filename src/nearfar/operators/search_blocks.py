@@ -17,7 +17,7 @@ from nearfar.frameworks.dispatch import Framework, framework_of
 from nearfar.frameworks.searching import Preparations
 from nearfar.metrics.catalogue import Measure
 from nearfar.operators.prepared_rows import preparer
-from nearfar.operators.search_calls import Matches, Neighbours, SearchCall, too_many_matches
+from nearfar.operators.search_calls import Matches, Neighbours, SearchCall, WholeSearch, too_many_matches
 from nearfar.operators.search_merges import Block, LooseMatches, Merger, lengths_within
 from nearfar.operators.search_plans import plan_search
 
@@ -163,12 +163,15 @@ class BlockedSearch:
                 corpus, corpus_lengths = self._part(1, places[0][:-1], rows)
                 if corpus_lengths is not None and math.prod(corpus_lengths.shape) == 1:
                     corpus, corpus_lengths = corpus[..., : int(corpus_lengths.reshape(())), :], None
+                # As in an `Index`, which a framework may know by the address of its own copy.
                 kept = Preparations() if len(places) > 1 and corpus_lengths is None else None
-                corpus = self.framework.contiguous(corpus) if kept else corpus
+                corpus = self.framework.owned(corpus) if kept else corpus
                 for place in places:
                     queries, query_lengths = self._part(0, place[:-1], place[-1])
-                    call = SearchCall(self.framework, self.measure, queries, corpus, query_lengths, corpus_lengths)
-                    block = Block(place[-1], rows, self.plan.search.excludes_self)
+                    call = WholeSearch(self.framework, self.measure, queries, corpus, query_lengths, corpus_lengths)
+                    if kept and place is places[0]:
+                        call.prepare(kept)
+                    block = Block(place[-1], rows, self.plan.search.excludes_self, math.prod(map(len, place[:-1])))
                     found[place] = step(found[place], block, call, kept)
                     advance(math.prod(map(len, place)) * len(rows), found[place][-1].indices)
                     del queries, call
@@ -176,7 +179,7 @@ class BlockedSearch:
         return found
 
     def knn(self, k: int) -> Neighbours:
-        def step(so_far: list[Neighbours], block: Block, call: SearchCall, kept: Any) -> list[Neighbours]:
+        def step(so_far: list[Neighbours], block: Block, call: WholeSearch, kept: Any) -> list[Neighbours]:
             found = self.merger.block_neighbours(block, partial(call.knn, kept=kept), k)
             return [self.merger.neighbours([*so_far, found], k) if so_far else found]
 
@@ -189,10 +192,11 @@ class BlockedSearch:
     def radius(self, limits: tuple[float, int]) -> Matches:
         total = 0
 
-        def step(so_far: list[LooseMatches], block: Block, call: SearchCall, kept: Any) -> list[LooseMatches]:
+        def step(so_far: list[LooseMatches], block: Block, call: WholeSearch, kept: Any) -> list[LooseMatches]:
             nonlocal total
-            own = block.own_count * math.prod(call.plan.batch)
-            found = self.merger.block_matches(block, call.radius(limits, kept, counted=total - own))
+            found = self.merger.block_matches(
+                block, call.radius(limits, kept, counted=total - block.own_count * block.items)
+            )
             total += len(found.indices)
             if total > limits[1]:
                 raise too_many_matches(total, limits)

@@ -152,8 +152,12 @@ class WholeSearch:
         found: Neighbours = self.framework.as_one(_nearest, self.framework, self.measure, k, kept)(*self.arrays)
         return found
 
-    def radius(self, limits: tuple[float, int], kept: Preparations | None = None) -> Matches:
-        return self.call().radius(limits, kept)
+    def radius(self, limits: tuple[float, int], kept: Preparations | None = None, counted: int = 0) -> Matches:
+        return self.call().radius(limits, kept, counted)
+
+    def prepare(self, kept: Preparations) -> None:
+        call = self.call()
+        self.framework.prepare(call.plan.search, call.corpus, kept)
 
     def call(self) -> SearchCall:
         return SearchCall(self.framework, self.measure, *self.arrays)

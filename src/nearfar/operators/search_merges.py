@@ -19,6 +19,7 @@ class Block(NamedTuple):
     queries: range
     rows: range
     excludes_self: bool
+    items: int = 1  # of a batch
 
     @property
     def own_count(self) -> int:
