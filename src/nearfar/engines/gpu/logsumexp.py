@@ -115,7 +115,8 @@ def _start(job: Job, ordinal: int, x: Shape, y: Shape, others: tuple[Shape | Non
     is_fused = others[0] is None
     batches = [tuple(map(int, one)) for one in batches]
     steps = Steps(
-        *(_row_strides(one.strides, pairs.sizes.d) if is_fused else None for one in (pairs.x, pairs.y)),
+        _row_strides(pairs.x.strides, pairs.sizes.d) if is_fused else None,
+        _row_strides(pairs.y.strides, pairs.sizes.d) if is_fused else None,
         None if is_fused else Strides(batches[0], values[-2], None),
         batches[1],
         Strides(batches[2], None, bias[-1]),
@@ -271,10 +272,11 @@ def _sums(job: Job, x: Array, y: Array, scale: Array, bias: Array | None, keep: 
     return program(*_given(x, y, values, scale, bias))
 
 
-def _inputs_of(block: _Block, job: Job, inputs: tuple[Array | None, ...]) -> tuple[Any, ...]:
+def _inputs_of(block: _Block, job: Job, inputs: tuple[Array, ...]) -> tuple[Job, Array, Array, Array, Array]:
     """The block's job, and then its inputs."""
-    x, y, *others = (None if one is None else one[at] for one, at in zip(inputs, block.of_inputs, strict=True))
-    return _block_job(job, "logsumexp", x.shape, y.shape), x, y, *others  # type: ignore[union-attr]
+    parts: list[Array] = [one if one is None else one[at] for one, at in zip(inputs, block.of_inputs, strict=True)]
+    x, y, scale, bias = parts
+    return _block_job(job, "logsumexp", x.shape, y.shape), x, y, scale, bias
 
 
 def _is_whole(job: Job) -> bool:
@@ -327,7 +329,7 @@ def _summed_gradients(job: Job, inputs: tuple[Array, ...], residual: Array, grad
     totals = [grad.new_zeros(shape, dtype=dtype) if need else None for shape, dtype, need in each]
     for block in itertools.chain(*blocks_of(job)):
         own = residual[:, *block.of_x], grad[block.of_x]
-        parts = _gradients(*_inputs_of(block, job, inputs), *own, needs)  # type: ignore[call-arg]
+        parts = _gradients(*_inputs_of(block, job, inputs), *own, needs)
         for total, at, part in zip(totals, block.of_inputs, parts, strict=True):
             if total is not None:
                 total[at].add_(part)

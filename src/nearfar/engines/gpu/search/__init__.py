@@ -120,7 +120,8 @@ def radius(
         queries.new_full((1,), r, dtype=torch.float64),
         excess,
     ]
-    found, total = [], 0
+    found: list[tuple[Array, Array, Array]] = []
+    total = 0
     for chunk in chunks:
         flags = queries.new_zeros(2 * chunk.queries, dtype=torch.int32)
         starts = queries.new_zeros(chunk.queries * chunk.parts + 1, dtype=torch.int64)
@@ -136,4 +137,5 @@ def radius(
             values, indices = merging.in_order(search, values, indices, offsets, longest)
         found.append((values, indices, offsets[1:] + total if found else offsets))
         total += len(values)
-    return found[0] if len(found) == 1 else tuple(map(torch.cat, zip(*found, strict=True)))
+    values, indices, offsets = found[0] if len(found) == 1 else map(torch.cat, zip(*found, strict=True))
+    return values, indices, offsets

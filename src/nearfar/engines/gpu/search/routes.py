@@ -1,7 +1,7 @@
 """Which screen a search takes, and the programs that prepare a corpus and search it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias
@@ -10,7 +10,7 @@ from nearfar.engines.gpu import programs
 from nearfar.engines.gpu.layouts import covering
 from nearfar.engines.gpu.programs import Program, item_bytes
 from nearfar.engines.gpu.search import box_screen, direct_screen, matching, measuring, product_screen, ranking, single
-from nearfar.engines.gpu.search.tasks import Chunk, Corpus, Groups, Operand, Task, grouped, start
+from nearfar.engines.gpu.search.tasks import Chunk, Corpus, Groups, Operand, Space, Task, grouped, start
 from nearfar.engines.search import Search
 
 Screen: TypeAlias = Literal["boxes", "product", "direct"] | None
@@ -124,6 +124,15 @@ def _route(task: Task, screen: Screen, k: int) -> _Route:
     return _Route(task, screen, Corpus(task.pairs.y), _balanced_groups(task, k) if screen else Groups(0, 0), None)
 
 
+def _after_each(screens: list[_Launcher], chunk: Chunk, space: Space) -> Iterator[bool]:
+    """Launches each screen, and then gives the caller a turn, saying whether it is a retry. Without any, one turn."""
+    if not screens:
+        yield False
+    for turn, screen in enumerate(screens):
+        screen.launch(chunk, space)
+        yield turn > 0
+
+
 def _outputs(task: Task, k: int) -> ranking.Outputs:
     shape = task.pairs.items, task.pairs.sizes.n, k
     return ranking.Outputs(task.program.result(shape, task.search.working_type), task.program.result(shape, "int64"))
@@ -141,10 +150,8 @@ def nearest_program(search: Search, ordinal: int, x: Operand, y: Operand, screen
     chunks, screens = route.plan(ranker.query_bytes)
     (space, lists), out = ranker.reserve(chunks[0].queries, len(screens) > 1), _outputs(task, k)
     for chunk in chunks:
-        for turn, one in enumerate(screens or [None]):
-            if one:
-                one.launch(chunk, space)
-            ranker.launch(chunk, space, lists, out, is_retry=turn > 0)
+        for is_retry in _after_each(screens, chunk, space):
+            ranker.launch(chunk, space, lists, out, is_retry)
     return task.program
 
 
@@ -169,10 +176,8 @@ def radius_programs(search: Search, ordinal: int, x: Operand, y: Operand, screen
     space, listed = matcher.reserve(chunks[0].queries, ledger, len(screens) > 1)
     rounds = []
     for chunk in chunks:
-        for one, turn in zip(screens or [None], (matching.COUNT, matching.RETRY), strict=False):
-            if one:
-                one.launch(chunk, space)
-            matcher.launch(chunk, space, listed, ledger, turn.value)
+        for is_retry in _after_each(screens, chunk, space):
+            matcher.launch(chunk, space, listed, ledger, (matching.RETRY if is_retry else matching.COUNT).value)
         counting = task.program.split_off()
         matcher.launch(chunk, space, listed, ledger, matching.WRITE.value)
         rounds.append(Rounds(chunk.queries, matcher.parts.each, counting, task.program.split_off()))
