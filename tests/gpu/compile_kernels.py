@@ -44,6 +44,7 @@ def run(function, *shapes, dtype=torch.float32, backward=True, **keywords):
 
 
 with (
+    nf.engine("gpu"),
     mock.patch.object(programs, "card", return_value=CARD),
     mock.patch.object(programs.Program, "run", compile_instead),
     mock.patch.object(kernels, "pattern_module", pattern_module),
