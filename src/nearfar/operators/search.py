@@ -134,7 +134,7 @@ def _mean_nearest(framework: Framework, measure: Measure, x: Array, y: Array, *l
     xp, is_whole = framework.xp, lengths[0] is None and lengths[1] is None
     call = (shortcut(measure, x, y) if is_whole else None) or SearchCall(framework, measure, x, y, *lengths)
     values, indices = call.knn(1)
-    values = values[..., 0]
+    values = values.reshape(values.shape[:-1])  # indexing would cost the backward pass a fill and a copy
     if is_whole:
         weights = xp.ones(x.shape[-2], dtype=values.dtype, device=framework.device(values)) / x.shape[-2]
     else:
