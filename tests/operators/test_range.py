@@ -58,3 +58,9 @@ def test_a_padded_product_whose_parts_overflow(backend, keywords):
 def test_a_subnormal_vector_is_divided_by_eps_with_all_its_digits(torch_backend):
     rows = [[1e-43, 3e-44, -2e-43], [3, 4, 0], [0, 0, 0], [3e38, 3e38, 1]]
     torch_backend.check(OPERATORS["compat.torch.normalize"], rows)
+
+
+def test_a_cosine_s_slope_that_fits_only_once_it_is_weighed(torch_backend):
+    for name in ("paired", "cdist"):
+        upstream = np.full((1,) * (1 + (name == "cdist")), 2.0**-20)
+        torch_backend.check(OPERATORS[name], [[3e-43, 4e-43]], [[1e-43, 0]], metric="cosine", upstream=upstream)

@@ -89,9 +89,13 @@ def radial_part(along: Value, square: Value, scale: Value, params: Params) -> Va
     return ops.where(floored_square(square, scale, params) > square, 0.0, along)
 
 
+def scaled_slope(unit: Value, unit_grad: Value, radial: Value, factor: Value) -> Value:
+    return (unit_grad - radial * unit) * factor
+
+
 def unit_slope(unit: Value, unit_grad: Value, radial: Value, factor: Value, scale: Value) -> Value:
     """The gradient of a row's coordinate, from that of its unit row."""
-    return (unit_grad - radial * unit) * factor * (1.0 / scale)
+    return scaled_slope(unit, unit_grad, radial, factor) * (1.0 / scale)
 
 
 def cosine_scales(sizes: Values, params: Params) -> Values:
@@ -128,8 +132,9 @@ def cosine_slopes(x: Value, y: Value, weights: Values, scales: Values, params: P
     grad, x_factor, y_factor, x_radial, y_radial = weights
     x_unit = x * (1.0 / scales[0]) * x_factor
     y_unit = y * (1.0 / scales[1]) * y_factor
-    x_slope = unit_slope(x_unit, y_unit, x_radial, x_factor, scales[0])
-    return x_slope * grad, unit_slope(y_unit, x_unit, y_radial, y_factor, scales[1]) * grad
+    # The scale comes last, as the slope of a tiny row may overflow where its product with `grad` does not.
+    x_slope = scaled_slope(x_unit, y_unit, x_radial, x_factor) * grad * (1.0 / scales[0])
+    return x_slope, scaled_slope(y_unit, x_unit, y_radial, y_factor) * grad * (1.0 / scales[1])
 
 
 def distance(totals: Values, scales: Values, params: Params) -> Value:
