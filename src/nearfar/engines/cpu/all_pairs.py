@@ -89,7 +89,7 @@ class Launch:
     def _has_lost_digits(self, residual: Array | None) -> bool:
         """Such a pair is summed again, from its whole rows."""
         if isinstance(residual, int):
-            memory = ctypes.c_char * (math.prod(self.job.out_shape) * self.dtype.itemsize)
+            memory: Array = ctypes.c_char * (math.prod(self.job.out_shape) * self.dtype.itemsize)
             residual = np.frombuffer(memory.from_address(residual), self.dtype)
         return residual is not None and bool(_lost_digits(residual).any())
 
