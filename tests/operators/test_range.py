@@ -24,9 +24,13 @@ def test_the_gradient_of_a_distance_that_has_lost_its_digits(p, size, d):
         Backend("torch", "cpu").check(OPERATORS[name], *arrays, p=p)
 
 
-@pytest.mark.parametrize("row", [[1e38] * 64, [1e-45, 1e-42]], ids=["overflowing", "subnormal"])
-def test_a_gradient_below_p_one_whose_factors_overflow(torch_backend, row):
-    torch_backend.check(OPERATORS["vector_norm"], row, p=0.1, upstream=np.array(1.0))
+@pytest.mark.parametrize(
+    ("row", "p"),
+    [([1e38] * 64 + [0], 0.1), ([1e-45, 1e-42], 0.1), ([1e-42, 2e-42, 3e-42], -0.2)],
+    ids=["overflowing", "subnormal", "negative p"],
+)
+def test_a_gradient_below_p_one_whose_factors_leave_the_range(torch_backend, row, p):
+    torch_backend.check(OPERATORS["vector_norm"], row, p=p, upstream=np.array(1.0))
 
 
 def eager_and_transformed(function, *arrays):

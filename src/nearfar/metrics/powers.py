@@ -132,7 +132,7 @@ def below_one(gap: Gap, name: str, raised: Power = to_p, steep: Callable[..., Va
         difference = gap(x, y, params)
         is_equal = difference == 0.0
         size = ops.where(is_equal, 1.0, ops.abs(difference))
-        slope = ops.sign(difference) * steep(size, weights[2], weights[0], params)
+        slope = steep(size, weights[2], ops.sign(difference) * weights[0], params)
         return slope, -slope
 
     return Metric(name, 1, terms, finish, weights, slopes, recover=recover)
@@ -145,12 +145,15 @@ def negative(gap: Gap) -> Metric:
         return (ops.where(params.p > -1.0, 1.0, exact_scale(sizes[0])),)
 
     def weights(grad: Value, totals: Values, scales: Values, params: Params) -> Values:
-        return grad, ops.power(totals[0], 1.0 / params.p)
+        # Two factors of the scaled value. Without a scale it may be subnormal, where its root is not.
+        root = ops.power(totals[0], 0.5 / params.p)
+        whole = ops.power(totals[0], 1.0 / params.p)
+        return grad, ops.where(params.p > -1.0, root, whole), ops.where(params.p > -1.0, root, 1.0)
 
     def slopes(x: Value, y: Value, weights: Values, scales: Values, params: Params) -> tuple[Value, Value]:
         difference = gap(x, y, params)
         size = ops.where(difference == 0.0, 1.0, ops.divide(ops.abs(difference), scales[0]))
-        slope = ops.sign(difference) * ops.power(ops.divide(weights[1], size), 1.0 - params.p) * weights[0]
+        slope = ops.sign(difference) * ops.power(ops.divide(weights[1], size) * weights[2], 1.0 - params.p) * weights[0]
         return slope, -slope
 
     scaling = Scaling(1, Fold.SMALLEST, gap_sizes(gap), scales, is_out_of_range)
