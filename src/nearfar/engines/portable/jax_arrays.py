@@ -6,6 +6,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from nearfar.engines.job import Array, Shape
@@ -59,7 +60,7 @@ def power(base: Array, exponent: float) -> Array:
 
 def power_of_two(sizes: Array) -> Array:
     bits = lax.bitcast_convert_type(sizes, f"int{8 * sizes.dtype.itemsize}")
-    return lax.bitcast_convert_type(bits & (-1 << jnp.finfo(sizes.dtype).nmant), sizes.dtype)
+    return lax.bitcast_convert_type(bits & (-1 << np.finfo(sizes.dtype).nmant), sizes.dtype)
 
 
 def tile_size(like: Array) -> int:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from nearfar.engines.job import Array, Job, Shape
 from nearfar.engines.portable import jax_arrays, triangles
@@ -134,7 +135,7 @@ def _against_itself(job: Job, call: Call, operands: Operands) -> Array:
 
 
 def check_indices(count: Any, name: str) -> None:
-    if isinstance(count, int) and count > jnp.iinfo(jax.dtypes.canonicalize_dtype(int)).max:
+    if isinstance(count, int) and count > np.iinfo(jax.dtypes.canonicalize_dtype(int)).max:
         raise ValueError(f"{count:,} {name} need 64-bit indices: set jax_enable_x64")
 
 

@@ -8,6 +8,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from nearfar.engines.job import Array
@@ -24,7 +25,7 @@ _BY_QUERY = (0, 1)
 def _scores(search: Search, values: Array, counts: Array) -> Array:
     """Integers that are greatest for the nearest, then for NaN, and least for a pair that does not count."""
     bits = lax.bitcast_convert_type(values, f"int{8 * values.dtype.itemsize}")
-    limits = jnp.iinfo(bits.dtype)
+    limits = np.iinfo(bits.dtype)
     ordered = jnp.where(bits < 0, -(bits & limits.max), bits)
     scores = jnp.where(values != values, limits.min + 1, ordered if search.metric.is_similarity else -ordered)
     return jnp.where(counts, scores, limits.min)

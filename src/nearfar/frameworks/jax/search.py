@@ -46,11 +46,11 @@ class _Knn:
         return _bind(*leaves, call=replace(self, tree=tree))
 
 
-def _host_arguments(search: Search, kept: Preparations | None, queries: Array, corpus: Array, *lengths: Array) -> Any:
+def _host_arguments(search: Search, kept: Preparations | None, queries: Array, corpus: Array, *lengths: Array) -> tuple[tuple[Array, Array, Array, Array], Any]:
     """The CPU engine's arrays, and what it has prepared."""
     queries = queries if len(queries) == len(corpus) else np.broadcast_to(queries, (len(corpus), *queries.shape[1:]))
-    wide = (None if one is None else one.astype(np.int64) for one in lengths)
-    return (queries, corpus, *wide), kept and kept.of(cpu_search, search, corpus)
+    query_lengths, corpus_lengths = (None if one is None else one.astype(np.int64) for one in lengths)
+    return (queries, corpus, query_lengths, corpus_lengths), kept and kept.of(cpu_search, search, corpus)
 
 
 def _forms(queries: Any, corpus: Any, *_: Any, call: _Knn) -> private.Forms:
@@ -61,7 +61,8 @@ def _forms(queries: Any, corpus: Any, *_: Any, call: _Knn) -> private.Forms:
 
 def _compute(has_host: bool, *leaves: Array, call: _Knn) -> Sequence[Array]:
     def on_host(into: list[Array], *given: Array) -> Sequence[Array]:
-        arrays, prepared = _host_arguments(call.search, call.kept and call.kept(), *call.tree.unflatten(given))
+        kept = call.kept() if call.kept else None
+        arrays, prepared = _host_arguments(call.search, kept, *call.tree.unflatten(given))
         return cpu_search.knn(call.search, *arrays, call.k, prepared, into)
 
     if host.is_tuned(call.engine, has_host):
@@ -137,7 +138,7 @@ def _place_of(*arrays: Array) -> Any:
     return committed[0] if committed else None
 
 
-def radius(search: Search, queries: Array, corpus: Array, lengths: Any, limits: Any, kept: Preparations | None) -> Any:
+def radius(search: Search, queries: Array, corpus: Array, lengths: Any, limits: tuple[float, int], kept: Preparations | None) -> Any:
     known, engine = [*map(_known, (queries, corpus, *lengths))], programs.engine()
     place = _place_of(*known[:2])
     if host.is_tuned(engine, _is_on_cpu(known[0]) and _is_on_cpu(known[1])):
