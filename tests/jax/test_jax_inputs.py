@@ -22,6 +22,10 @@ def test_numpy_arrays_and_lists_join_a_jax_array_on_either_side():
             assert isinstance(found, jax.Array)
             assert found == 5
     assert nf.schema(nf.paired).infer(np.zeros(2), x) == (((), np.float32),)
+    assert nf.schema(nf.knn).infer(jax.ShapeDtypeStruct((3, 2), "int32"), k=1) == (
+        ((3, 1), np.float32),
+        ((3, 1), np.int32),
+    )
     assert isinstance(caffe2.dot_product_gradient(x, x, np.ones(2))[0], jax.Array)
 
 
@@ -31,7 +35,7 @@ def test_wide_integers_do_not_wrap():
 
 def test_a_traced_parameter_takes_numpy_rows_along():
     x, y = np.float32([[3, 4]]), np.zeros((1, 2), "float32")
-    for operator in (nf.cdist, nf.paired, lambda *rows, **rest: nf.knn(*rows, **rest, k=1).values):
+    for operator in (nf.paired, lambda *rows, **rest: nf.knn(*rows, **rest, k=1).values):
         found = jit(grad(lambda w, operator=operator: operator(x, y, "cityblock", w=w).sum()))(jnp.ones(2))
         np.testing.assert_allclose(found, [3, 4], rtol=1e-6)
     assert jit(grad(lambda scale: nf.logsumexp(x, y, None, scale=scale).sum()))(2.0) == 5

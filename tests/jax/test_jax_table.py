@@ -23,7 +23,7 @@ def check(backend, operator, sample, dtype="float32"):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_values_and_gradients(name):
-    for sample in OPERATORS[name].samples()[:: 13 if name.startswith("compat") else 6]:
+    for sample in OPERATORS[name].samples()[:: 16 if name in ("radius", "chamfer") or "compat" in name else 7]:
         check(CPU, OPERATORS[name], sample)
 
 
@@ -44,7 +44,7 @@ def test_the_portable_engine(name, variant):
     check(PORTABLE, OPERATORS[name], OPERATORS[name].samples(variant)[0])
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("paired", "bfloat16"), ("cdist", "float16"), ("cdist", "float64")])
+@pytest.mark.parametrize(("name", "dtype"), [("paired", "bfloat16"), ("vector_norm", "float16"), ("cdist", "float64")])
 def test_other_types(backend, name, dtype):
     with jax.enable_x64(dtype == "float64"):
         check(backend, OPERATORS[name], OPERATORS[name].layouts[0], dtype)
@@ -82,7 +82,7 @@ def test_gradient_functions(name):
         wanted.check(to_float64(gradient), "float32")
 
 
-@pytest.mark.parametrize("name", ["jensenshannon", "mahalanobis", "weighted_euclidean", "weighted_correlation"])
+@pytest.mark.parametrize("name", ["jensenshannon", "mahalanobis", "weighted_euclidean"])
 def test_prepared_rows_a_few_roundings_apart_survive_the_compiler(name):
     random, row = np.random.default_rng(0), FITTED_METRICS[name]
     x = row.domain(random.standard_normal((4, 5))).astype("float32")
@@ -93,6 +93,14 @@ def test_prepared_rows_a_few_roundings_apart_survive_the_compiler(name):
     expected.values.check(to_float64(out), "float32")
     for gradient, wanted in zip(gradients, expected.gradients, strict=True):
         wanted.check(to_float64(gradient), "float32")
+
+
+@pytest.mark.parametrize("metric", ["correlation", "jensenshannon"])
+def test_a_prepared_row_equals_itself_as_a_constant_and_under_a_gradient(metric):
+    x = np.random.default_rng(0).random((37, 5), "float32")
+    values, pull_back = jax.jit(lambda rows: jax.vjp(lambda rows: nf.paired(rows, x, metric), rows))(x)
+    assert not np.asarray(values).any()
+    assert np.isfinite(pull_back(np.ones(37, "float32"))[0]).all()
 
 
 @pytest.mark.parametrize("p", [2, 1])

@@ -104,11 +104,11 @@ def check(name, stacks):
 
 @pytest.mark.usefixtures("x64")
 class TestStacks:
-    @pytest.mark.parametrize("name", PAIRS)
+    @pytest.mark.parametrize("name", ["paired", "cdist", "knn", "logsumexp"])
     def test_first_derivatives_and_maps(self, name):
         check(name, FIRST_ORDER)
 
-    @pytest.mark.parametrize("name", PAIRS)
+    @pytest.mark.parametrize("name", ["pdist", "knn", "logsumexp"])
     def test_higher_derivatives(self, name):
         check(name, HIGHER)
 

@@ -1,7 +1,7 @@
 """Finds the framework of a call's arrays, importing none that the caller has not."""
 
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any, Protocol
@@ -25,6 +25,7 @@ class Framework(Protocol):
     TAKES_NUMPY: bool  # whether what counts as NumPy may stand beside its own arrays
     xp: Any  # the library itself
     arrays: Any  # its `portable.arrays.Arrays`
+    sealed: Any  # None, or an `as_one` whose bits do not depend on the program around it, where they otherwise would
 
     def adopt(self, value: Any, name: str) -> Array:
         """The argument called `name` as an array that the engines can read."""
@@ -32,8 +33,8 @@ class Framework(Protocol):
     def promoted(self, x: Array, y: Array) -> tuple[Array, Array]:
         """Two adopted arrays, in the types that the framework would give them together."""
 
-    def as_one(self, function: Callable[..., Any], *constants: Hashable) -> Callable[..., Any]:
-        """The function of its remaining arguments, arrays or None: one program where each step would be its own."""
+    def as_one(self, function: Callable[..., Any], *constants: Any) -> Callable[..., Any]:
+        """The function of the arrays that follow its hashable constants: one program where each step would be one."""
 
     def device(self, x: Array) -> Any:
         """What `xp` takes as the `device` of an array that is to be used with this one."""

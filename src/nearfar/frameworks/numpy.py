@@ -24,6 +24,7 @@ NAME = "NumPy"
 TAKES_NUMPY = False  # it has nothing to convert
 xp = np
 as_one: Any = partial
+sealed: Any = None
 arrays: Any = numpy_arrays
 
 # Imported at once, so that the first call does not wait for Numba to load.

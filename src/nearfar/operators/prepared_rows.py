@@ -1,5 +1,6 @@
 """Runs a metric's preparation on a call's arrays, with the parameter that the caller gave for it."""
 
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -9,7 +10,8 @@ from nearfar.frameworks import numpy
 from nearfar.frameworks.caching import is_compiling, uncompiled
 from nearfar.frameworks.dispatch import Framework, framework_of
 from nearfar.metrics.catalogue import Measure
-from nearfar.metrics.preparation import Parameter, Preparer, RowOps
+from nearfar.metrics.definition import Params
+from nearfar.metrics.preparation import Parameter, Preparation, Preparer, RowOps
 from nearfar.operators.plans import aligned, broadcast, check_sets
 from nearfar.operators.result_types import input_type, resolve_types
 from nearfar.operators.row_ops import FrameworkRowOps
@@ -84,6 +86,13 @@ def _in_blocks(framework: Framework, prepare: Preparer, rows: Array) -> Array:
     return whole.reshape((*rows.shape[:-1], -1))
 
 
+def _at_once(
+    framework: Framework, preparation: Preparation, params: Params, working_type: str, value: Array, rows: Array
+) -> Array:
+    ops = _row_ops(framework, rows, working_type)
+    return preparation.start(ops, value, params)(ops.cast(rows, working_type))
+
+
 def preparer(
     framework: Framework, measure: Measure, params: dict[str, Any], like: Array, working_type: str, *sets: Array
 ) -> Preparer:
@@ -99,6 +108,8 @@ def preparer(
             if value is None:
                 value, name = _estimated(parameter, ops, sets), f"{name}, as estimated from the rows,"
             value = _checked(parameter, value, name, framework, ops, like.shape[-1])
+        if framework.sealed and not (parameter and parameter.rank == 2):  # a matrix is factorised on the host
+            return partial(framework.sealed(_at_once, framework, preparation, measure.params, working_type), value)
         prepare = preparation.start(ops, value, measure.params)
 
     def prepared(rows: Array) -> Array:

@@ -17,7 +17,6 @@ from nearfar.engines.search import Search
 from nearfar.frameworks import numpy
 from nearfar.frameworks.jax import private, programs
 from nearfar.frameworks.jax.programs import as_one as as_one
-
 from nearfar.frameworks.jax.search import knn as knn
 from nearfar.frameworks.jax.search import prepare as prepare
 from nearfar.frameworks.jax.search import radius as radius

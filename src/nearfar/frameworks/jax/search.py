@@ -46,7 +46,9 @@ class _Knn:
         return _bind(*leaves, call=replace(self, tree=tree))
 
 
-def _host_arguments(search: Search, kept: Preparations | None, queries: Array, corpus: Array, *lengths: Array) -> tuple[tuple[Array, Array, Array, Array], Any]:
+def _host_arguments(
+    search: Search, kept: Preparations | None, queries: Array, corpus: Array, *lengths: Array
+) -> tuple[tuple[Array, Array, Array, Array], Any]:
     """The CPU engine's arrays, and what it has prepared."""
     queries = queries if len(queries) == len(corpus) else np.broadcast_to(queries, (len(corpus), *queries.shape[1:]))
     query_lengths, corpus_lengths = (None if one is None else one.astype(np.int64) for one in lengths)
@@ -138,7 +140,9 @@ def _place_of(*arrays: Array) -> Any:
     return committed[0] if committed else None
 
 
-def radius(search: Search, queries: Array, corpus: Array, lengths: Any, limits: tuple[float, int], kept: Preparations | None) -> Any:
+def radius(
+    search: Search, queries: Array, corpus: Array, lengths: Any, limits: tuple[float, int], kept: Preparations | None
+) -> Any:
     known, engine = [*map(_known, (queries, corpus, *lengths))], programs.engine()
     place = _place_of(*known[:2])
     if host.is_tuned(engine, _is_on_cpu(known[0]) and _is_on_cpu(known[1])):

@@ -36,6 +36,7 @@ NAME = "PyTorch"
 TAKES_NUMPY = False
 xp = torch
 as_one: Any = partial
+sealed: Any = None
 arrays: Any = torch_arrays
 
 REPLAYERS[torch.Tensor] = REPLAYERS[torch.nn.Parameter] = replayer
