@@ -298,6 +298,16 @@ def test_a_numpy_side_is_copied_unless_it_is_a_file(tmp_path):
     assert any(isinstance(one, np.ndarray) and np.shares_memory(one, on_file) for one in dict(viewed.dask).values())
 
 
+def test_a_task_reads_its_blocks_where_they_lie(monkeypatch):
+    x, seen = normal(8, 6), []
+    lazy = da.from_array(x, (4, 6)).persist()
+    monkeypatch.setattr(
+        "nearfar.operators.dask.tasks.knn", lambda *sets, **rest: seen.append(sets[1]) or nf.knn(*sets, **rest)
+    )
+    nf.knn(x, lazy, k=1).indices.compute()
+    assert {id(block) for block in seen} == {id(block) for block in dict(lazy.dask).values()}
+
+
 def test_importing_nearfar_imports_neither_dask_nor_tqdm():
     code = "import sys, nearfar; assert not {'dask', 'distributed', 'tqdm'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

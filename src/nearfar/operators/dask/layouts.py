@@ -6,12 +6,14 @@ Axes are named by labels, as in `dask.array.blockwise`. An axis of length 1 broa
 import itertools
 import math
 from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import dask
 import dask.array as da
 import numpy as np
 from dask.base import tokenize
+from dask.core import flatten
 from dask.utils import parse_bytes
 
 from nearfar.engines.job import Array
@@ -101,6 +103,11 @@ def _in_blocks(side: Labelled, chunks: Chunks) -> Any:
     return da.Array(blocks, name, own, meta=np.empty(0, array.dtype))
 
 
+def _on_blocks(task: Callable[..., Array], *arguments: Any) -> Array:
+    """An axis that the result lacks has one block, which comes in a list. Dask's `concatenate` would copy it."""
+    return task(*(next(flatten([argument])) for argument in arguments))
+
+
 def mapped(
     name: str,
     task: Callable[..., Array],
@@ -119,12 +126,11 @@ def mapped(
     arguments += [(_in_blocks(side, chunks), side.labels) for side in sides]
     # Dask sorts labels, so they must be of one type.
     return da.blockwise(
-        task,
+        partial(_on_blocks, task),
         tuple(map(str, result)),
         *itertools.chain(*((array, tuple(map(str, labels))) for array, labels in arguments)),
         token=name,
         adjust_chunks={str(label): sizes for label, sizes in result.items()},
         align_arrays=False,
-        concatenate=True,
         meta=np.empty((0,) * len(result), dtype),
     )

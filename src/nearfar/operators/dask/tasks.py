@@ -51,7 +51,7 @@ def upper_block(first_row: Array, first_column: Array, x: Array, y: Array, **key
 
 
 def mirrored_block(first_row: Array, first_column: Array, block: Array, opposite: Array) -> Array:
-    return np.ascontiguousarray(opposite.mT) if first_row[0] > first_column[0] else block
+    return opposite.mT if first_row[0] > first_column[0] else block
 
 
 def record_type(value_type: Any) -> Any:
