@@ -9,8 +9,9 @@ import resource
 import tempfile
 import time
 import tracemalloc
+import uuid
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +73,7 @@ def _file_lines(file: Any, match: str) -> Iterator[list[str]]:
             continue
         queries, corpus = _normal(n, shape[1]), np.memmap(file, np.float32, "r", shape=shape, order=order)
         search(queries, corpus[:200_000])  # compiles
+        corpus.ravel(order)[::1024].max()  # reads the file into the page cache
         with _capped():
             seconds, found, peak = _allocated(partial(search, queries, corpus))
         whole_seconds, expected, whole_peak = _allocated(partial(search, queries, np.array(corpus)))
@@ -102,11 +104,17 @@ def _progress(options: argparse.Namespace) -> None:
 def _dask_lines(client: Client, match: str) -> Iterator[list[str]]:
     """The rows are already on the workers, and results stay there."""
     rows, few = _normal(1 << 20, 128), _normal(1000, 128)
+
+    @cache
+    def scattered(count: int, height: int) -> da.Array:
+        blocks = client.scatter([rows[start : start + height] for start in range(0, count, height)], hash=False)
+        return da.concatenate([da.from_delayed(block, (height, 128), rows.dtype) for block in blocks]).persist()
+
     works = {
         "knn 1000 x 1M x 128, 8 blocks": (rows, 1 << 17, lambda x: nf.knn(few, x, k=10)),
         "knn 1000 x 1M x 128, 64 blocks": (rows, 1 << 14, lambda x: nf.knn(few, x, k=10)),
-        "knn of 64k x 128 in itself, 4 blocks": (rows[: 1 << 16], 1 << 14, partial(nf.knn, k=10)),
-        "cdist of 16k x 128 with itself, 4 blocks": (rows[: 1 << 14], 1 << 12, nf.cdist),
+        "knn of 32k x 128 in itself, 2 blocks": (rows[: 1 << 15], 1 << 14, partial(nf.knn, k=10)),
+        "cdist of 8k x 128 with itself, 2 blocks": (rows[: 1 << 13], 1 << 12, nf.cdist),
         "paired 1M x 128 with one row, 8 blocks": (rows, 1 << 17, lambda x: nf.paired(x, few[0])),
         "vector_norm of all of 1M x 128, 8 blocks": (rows, 1 << 17, nf.vector_norm),
     }
@@ -114,26 +122,30 @@ def _dask_lines(client: Client, match: str) -> Iterator[list[str]]:
         if not re.search(match, name):
             continue
         local = da.from_array(x, (height, -1), name=False)
-        blocks = client.scatter([x[start : start + height] for start in range(0, len(x), height)], hash=False)
-        remote = da.concatenate([da.from_delayed(block, (height, x.shape[1]), x.dtype) for block in blocks]).persist()
+        remote = scattered(len(x), height)
         calls = {
             "one call": partial(call, x),
-            "threads": lambda call=call, x=local: dask.persist(call(x), scheduler="threads"),
-            "cluster": lambda call=call, x=remote: _forgotten(client, dask.persist(call(x))),
+            "threads": lambda call=call, x=local: _persisted(call(x), scheduler="threads"),
+            "cluster": lambda call=call, x=remote: wait(_persisted(call(_renamed(x)))),
         }
         for warm in calls.values():
             warm()
-        alone, *others = race(calls).values()
+        alone, *others = race(calls, 0.04, 2).values()
         yield [name, duration(alone), *(f"{duration(seconds)} ({seconds / alone:.2f}x)" for seconds in others)]
 
 
-def _forgotten(client: Client, result: Any) -> None:
-    """Waits for it, and then drops it, or the next call with the same keys would find it done."""
-    wait(result)
-    client.cancel(result)
+def _persisted(result: Any, **options: Any) -> tuple[Any, ...]:
+    """As a plain tuple, since `wait` finds nothing to wait for in a named one."""
+    return dask.persist(*(result if isinstance(result, tuple) else [result]), **options)
+
+
+def _renamed(x: da.Array) -> da.Array:
+    """Or the cluster would know the keys of a repeated call, and might still have its results."""
+    return x.map_blocks(np.asarray, name=f"rows-{uuid.uuid4().hex}", meta=np.empty((0, 0), x.dtype))
 
 
 def _dask(options: argparse.Namespace) -> None:
+    nf.vector_norm(_normal(1 << 20))  # reads the thread limit, before a local cluster sets OMP_NUM_THREADS to 1
     loopback = {"host": "127.0.0.1", "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
     with (
         LocalCluster(n_workers=2, threads_per_worker=1, dashboard_address=None, **loopback) as cluster,

@@ -46,6 +46,9 @@ class Row(SearchWork):
         """Each of shape (batch, rows, d)."""
         if self.data == "sentences":
             return [part[None] for part in np.split(sentences.sentence_embeddings()[: self.n + self.m], [self.n])]
+        if self.data == "far to near":
+            x, y = replace(self, data="normal").arrays()
+            return [x / 100, y[:, np.argsort(-np.linalg.norm(y[0], axis=1))].copy()]
         shapes = (self.batch * self.n, self.d), (self.batch * self.m, self.d)
         return [part.reshape(self.batch, -1, self.d) for part in Work("", "", shapes, data=self.data).arrays()]
 
@@ -78,7 +81,7 @@ GROUPS = {
     ],
     "data": [
         replace(_USUAL, data=data, target="8x" if data == "shifted" else "")
-        for data in ("shifted", "clusters", "duplicates")
+        for data in ("shifted", "clusters", "duplicates", "far to near")
     ],
 }
 

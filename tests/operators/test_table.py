@@ -71,7 +71,7 @@ def test_the_docs_hold_the_current_support_table():
     assert f"\n{support_table()}\n\n" in page, "replace the table with the output of python -m nearfar.testing.support"
 
 
-@pytest.mark.parametrize("name", ["../README.md", "api.md", "operators.md", "search.md"])
+@pytest.mark.parametrize("name", ["../README.md", "api.md", "large-data.md", "operators.md", "search.md"])
 def test_the_docs_examples_run(name):
     page = Path(__file__).parents[2] / "docs" / name
     outcome = doctest.testfile(str(page), module_relative=False)
