@@ -6,7 +6,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import nearfar as nf
-from nearfar.compat import caffe2
+from nearfar.compat import caffe2, paddle
 from nearfar.testing import OPERATORS, Backend, to_float64
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -68,3 +68,10 @@ def test_a_cosine_s_slope_that_fits_only_once_it_is_weighed(torch_backend):
     for name in ("paired", "cdist"):
         upstream = np.full((1,) * (1 + (name == "cdist")), 2.0**-20)
         torch_backend.check(OPERATORS[name], [[3e-43, 4e-43]], [[1e-43, 0]], metric="cosine", upstream=upstream)
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_paddle_s_gradient_from_a_norm_that_has_overflowed():
+    x, y = np.float32([[2.4e38, 3.2e38]]), np.float32([[1, 0]])
+    _, dy = paddle.cos_sim_grad(x, y, *paddle.cos_sim(x, y), np.ones((1, 1), np.float32))
+    assert_allclose(dy, [[0, 0.8]], atol=1e-4)

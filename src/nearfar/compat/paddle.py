@@ -14,6 +14,7 @@ from nearfar.compat.rows import (
 from nearfar.engines.job import Array, Job, Shape
 from nearfar.frameworks.dispatch import Framework, adopt, remembered
 from nearfar.operators.measures import named_measure
+from nearfar.operators.overflow import is_finite, may_look
 from nearfar.operators.plans import plan_paired
 from nearfar.operators.schema import Description, Operand, described
 from nearfar.operators.schema_flops import forward_flops
@@ -98,5 +99,8 @@ def cos_sim_grad(
     if not (need_x or need_y):
         return None, None
     matrices = reshaped(x, job.x_shape), reshaped(y, job.y_shape or ())
-    dx, dy = gradients(framework, job, *matrices, _state(framework, job, *saved), grad, (bool(need_x), bool(need_y)))
+    # A norm that has overflowed says too little, so the rows are then summed again.
+    is_lost = any(may_look(framework, norm) and not is_finite(framework, norm) for norm in saved[1:])
+    state = None if is_lost else _state(framework, job, *saved)
+    dx, dy = gradients(framework, job, *matrices, state, grad, (bool(need_x), bool(need_y)))
     return reshaped(dx, x.shape), reshaped(dy, y.shape)

@@ -115,7 +115,7 @@ def _from_objects(objects: Array, name: str) -> Array:
         return rows.reshape((*objects.shape, *rows.shape[1:]))
     check_dense(items, name)
     missing = {type(None), type(getattr(sys.modules.get("pandas"), "NA", None))}
-    strangers = {kind for kind in kinds - missing if not issubclass(kind, _NUMBERS) or kind is np.timedelta64}
+    strangers = {kind for kind in kinds - missing if issubclass(kind, np.timedelta64) or not issubclass(kind, _NUMBERS)}
     if objects.ndim == 0 and kinds & (strangers | missing):
         raise TypeError(f"{name} must be a dense array of numbers, got {type(items[0]).__name__}")
     if strangers:

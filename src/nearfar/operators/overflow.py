@@ -15,12 +15,17 @@ def may_look(framework: Framework, x: Array) -> bool:
     return framework.is_concrete(x) and chosen.name != "portable" and is_on_host(x)
 
 
+def is_finite(framework: Framework, x: Array) -> bool:
+    """For an array that `may_look` allows."""
+    return bool(np.isfinite(framework.known_values(framework.arrays.detach(x))).all())
+
+
 def quick_or_safe(framework: Framework, quick: Callable[[], Array], safe: Callable[[], Array], *inputs: Array) -> Array:
     """The quick result where it can be seen to be finite, and otherwise the safe one."""
     with framework.arrays.quiet():
         if not all(may_look(framework, one) for one in inputs):
             return safe()
         out = quick()
-        if np.isfinite(framework.known_values(framework.arrays.detach(out))).all():
+        if is_finite(framework, out):
             return out
         return framework.xp.where(framework.xp.isfinite(out), out, safe())
