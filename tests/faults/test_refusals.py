@@ -3,6 +3,8 @@
 import math
 import sys
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,10 @@ import torch
 import nearfar as nf
 from nearfar.compat import torch as drop_ins
 from nearfar.engines import host_memory, refusals
+from nearfar.engines.cpu import all_pairs
+from nearfar.engines.job import Job
+from nearfar.metrics.catalogue import METRICS
+from nearfar.metrics.definition import Params
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's accounts of memory")
 
@@ -21,18 +27,23 @@ HUGE = {
     "pdist": (nf.pdist, "2,199,022,206,976 values", "knn"),
     "broadcast": (lambda x: nf.cosine_similarity(x[:, None], x[None]), "4,398,046,511,104 values", "knn"),
     "knn": (lambda x: nf.knn(x, k=10**6), "1,000,000 neighbours for each of 2,097,152 queries", "fewer neighbours"),
-    "logsumexp": (lambda x: nf.logsumexp(x[:, None, None], x[:, None], "dot", scale=1), "511,104 values", "block"),
     "index": (lambda x: nf.Index(x[:9]).knn(x, k=10**6), "1,000,000 neighbours", "radius"),
 }
 
 
 @pytest.mark.parametrize("engine", ["cpu", "portable"])
-@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy], ids=["numpy", "torch"])
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy, jnp.asarray], ids=["numpy", "torch", "jax"])
 @pytest.mark.parametrize("name", HUGE)
 def test_the_message_gives_the_size_and_another_way(name, convert, engine):
     call, size, advice = HUGE[name]
     with nf.engine(engine), pytest.raises(MemoryError, match=rf"{size}.* needs [\d.]+ TiB .* is available: .*{advice}"):
         call(convert(POINTS))
+
+
+@pytest.mark.parametrize("engine", ["cpu", "portable"])
+def test_logsumexp_of_batches_that_broadcast(engine):
+    with nf.engine(engine), pytest.raises(MemoryError, match=r"4,398,046,511,104 values .* a block of the rows"):
+        nf.logsumexp(POINTS[:, None, None], POINTS[:, None], "dot", scale=1)
 
 
 def test_views_transforms_and_drop_ins():
@@ -45,6 +56,7 @@ def test_views_transforms_and_drop_ins():
         lambda: nf.Index(leaf.expand(view.shape)),
         lambda: nf.paired(leaf.expand(view.shape), leaf),
         lambda: torch.vmap(nf.cdist)(batches),
+        lambda: jax.jit(nf.cdist)(POINTS),
         lambda: drop_ins.cdist(points, points),
     ):
         with pytest.raises(MemoryError, match="4,398,046,511,104 values"):
@@ -118,6 +130,15 @@ def test_copies_and_matches_count_against_a_limit(machine, monkeypatch):
         nf.radius(x, r=1)
     with pytest.raises(MemoryError, match=r"at least 8,[\d,]{7} matches"):
         nf.radius(POINTS[:100_000], r=1, max_matches=10**15)
+
+
+def test_a_result_that_is_already_allocated_need_not_fit_the_limit_twice(monkeypatch):
+    job = Job("all_pairs", METRICS["euclidean"], Params(), (8192, 1), None, "float32", None, "float32", (8192, 8192))
+    monkeypatch.setattr(host_memory, "can_allocate", lambda byte_count: False)
+    with pytest.raises(MemoryError):
+        all_pairs.forward(job, POINTS[:8192], None, False)
+    into = [np.empty(job.out_shape, np.float32)]
+    assert np.may_share_memory(all_pairs.forward(job, POINTS[:8192], None, False, into)[0], into[0])
 
 
 def test_small_results_ask_nothing(monkeypatch):

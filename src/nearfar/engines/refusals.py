@@ -1,6 +1,7 @@
 """Refuses, before any work is done, a result that the host's memory cannot hold."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -35,12 +36,13 @@ def _amount(byte_count: float) -> str:
     return f"{byte_count / 1024**step:,.1f} {'MGTPE'[step - 2]}iB"
 
 
-def _check(byte_count: int, subject: str, pattern: str) -> None:
+def _check(byte_count: int, subject: str, pattern: str, into: Sequence[Array] = ()) -> None:
+    """Arrays that are given to write `into` have been allocated, but may not be backed."""
     if byte_count < LEAST_CHECKED_BYTES:
         return
     if byte_count > (available := host_memory.available_bytes()):
         reason = f"and {_amount(available)} is available"
-    elif not host_memory.can_allocate(byte_count):
+    elif not into and not host_memory.can_allocate(byte_count):
         reason = "which is more than this process may allocate"
     else:
         return
@@ -57,24 +59,24 @@ def is_large(job: Job) -> bool:
     return 4 * sum(map(math.prod, arrays)) * _item_bytes(job.working_type) >= LEAST_CHECKED_BYTES
 
 
-def check_result(job: Job, keep: bool, copies: int = 1) -> None:
+def check_result(job: Job, keep: bool, copies: int = 1, into: Sequence[Array] = ()) -> None:
     """`copies` of the result exist at once in the engine."""
     kept = math.prod(job.residual_shape) if keep and job.residual_shape and job.pattern != "all_pairs" else 0
     count, item = math.prod(job.out_shape), _item_bytes(job.working_type)
     byte_count = max(copies * (count + kept) * item, (count + kept) * item + count * job.copied_item_bytes)
-    _check(byte_count, f"a result of {count:,} values", job.pattern)
+    _check(byte_count, f"a result of {count:,} values", job.pattern, into)
 
 
-def check_gradients(job: Job, *shapes: Shape | None) -> None:
+def check_gradients(job: Job, *shapes: Shape | None, into: Sequence[Array] = ()) -> None:
     """Those of an input that is a broadcast view can be far larger than its memory."""
     count = sum(math.prod(shape) for shape in shapes if shape is not None)
-    _check(count * _item_bytes(job.working_type), f"a gradient of {count:,} values", "paired")
+    _check(count * _item_bytes(job.working_type), f"a gradient of {count:,} values", "paired", into)
 
 
-def check_neighbours(search: Search, queries: int, k: int, copies: int = 1) -> None:
+def check_neighbours(search: Search, queries: int, k: int, copies: int = 1, into: Sequence[Array] = ()) -> None:
     if copies * queries * k * 2 * _INDEX_BYTES >= LEAST_CHECKED_BYTES:
         byte_count = copies * queries * k * (_item_bytes(search.working_type) + _INDEX_BYTES)
-        _check(byte_count, f"a result of {k:,} neighbours for each of {queries:,} queries", "knn")
+        _check(byte_count, f"a result of {k:,} neighbours for each of {queries:,} queries", "knn", into)
 
 
 def check_index(corpus: Array) -> None:

@@ -70,7 +70,7 @@ class Launch:
 
     def forward(self, x: Array, y: Array | None, keep: bool, into: Into = ()) -> tuple[Array, Array | None]:
         if self.is_large:
-            refusals.check_result(self.job, keep)
+            refusals.check_result(self.job, keep, into=into)
         out, y = result_array(into, 0, self.job.out_shape, self.dtype), x if y is None else y
         if out.size:
             plan = self.forward_plan(threads.team_size(self.forward_cycles))
@@ -106,7 +106,7 @@ class Launch:
         """`residual` is C-contiguous, and so is `grad` unless its batch and row `strides` are given."""
         job, y_shape = self.job, self.job.y_shape or ()
         if self.is_large:
-            refusals.check_gradients(job, job.x_shape if needs[0] else None, y_shape if needs[1] else None)
+            refusals.check_gradients(job, job.x_shape if needs[0] else None, y_shape if needs[1] else None, into=into)
         plan = plans.Plan(None, 0, 0)
         if not self.is_empty:
             is_cut = self.may_cut and not self._has_lost_digits(residual)

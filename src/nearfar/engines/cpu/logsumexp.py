@@ -81,7 +81,7 @@ class Launch:
         self, x: Array, y: Array, scale: Array, bias: Array | None, keep: bool, into: Into = ()
     ) -> tuple[Array, Array | None]:
         if self.is_large:
-            refusals.check_result(self.job, keep)
+            refusals.check_result(self.job, keep, into=into)
         out = result_array(into, 0, self.job.out_shape, self.dtype)
         residual = result_array(into, 1, (2, *out.shape), self.dtype) if keep else None
         if self.is_empty:
@@ -106,7 +106,7 @@ class Launch:
         into: Into = (),
     ) -> Gradients:
         if self.is_large:
-            refusals.check_gradients(self.job, *itertools.compress((self.job.x_shape, self.y_shape), needs))
+            refusals.check_gradients(self.job, *itertools.compress((self.job.x_shape, self.y_shape), needs), into=into)
         if self.is_empty or not any(needs):
             return self._no_gradients(needs)
         kernel, plan, copies, types = self._backward(threads.team_size(self.backward_cycles), needs)

@@ -132,7 +132,7 @@ class Launch:
 
     def forward(self, x: Array, y: Array | None, keep: bool, into: Into = ()) -> tuple[Array, Array | None]:
         if self.is_large:
-            refusals.check_result(self.job, keep, copies=1 if self.in_order else 2)
+            refusals.check_result(self.job, keep, copies=1 if self.in_order else 2, into=into)
         out = result_array(into, 0, self.job.out_shape, self.dtype)
         state = result_array(into, 1, self.state_shape, self.dtype) if keep and self.state_shape else None
         if self.is_bare:
@@ -172,7 +172,7 @@ class Launch:
         """`residual` and `grad` are C-contiguous."""
         kernel, for_x, for_y = self.backward_route(needs)
         if self.is_large:
-            refusals.check_gradients(self.job, *(one and one.written_shape for one in (for_x, for_y)))
+            refusals.check_gradients(self.job, *(one and one.written_shape for one in (for_x, for_y)), into=into)
         dx = for_x and result_array(into, 0, for_x.written_shape, storage(for_x.written_type))
         dy = for_y and result_array(into, 1, for_y.written_shape, storage(for_y.written_type))
         if self.is_bare:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nearfar.engines import refusals
 from nearfar.engines.job import Array, Job, Shape
 from nearfar.frameworks import batching, numpy
 from nearfar.frameworks.folding import Folding, Rearrangement
@@ -71,6 +72,8 @@ class OfJob:
 
     def compute(self, call: Call, operands: Operands, has_host: bool) -> Sequence[Array]:
         job = self.job
+        if has_host and not call.needs:  # or XLA would fail to allocate, and not say what to do
+            refusals.check_result(job, call.keep)
         if not host.is_tuned(call.engine, has_host) or operands.directions:
             return portable.compute(job, call, operands)
         if batching.as_all_pairs(job):

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from nearfar.engines import refusals
 from nearfar.engines.cpu import search as cpu_search
 from nearfar.engines.job import Array, Job
 from nearfar.engines.portable import jax_arrays
@@ -67,6 +68,8 @@ def _compute(has_host: bool, *leaves: Array, call: _Knn) -> Sequence[Array]:
         arrays, prepared = _host_arguments(call.search, kept, *call.tree.unflatten(given))
         return cpu_search.knn(call.search, *arrays, call.k, prepared, into)
 
+    if has_host:  # or XLA would fail to allocate, and not say what to do
+        refusals.check_neighbours(call.search, len(leaves[1]) * leaves[0].shape[1], call.k)
     if host.is_tuned(call.engine, has_host):
         return host.on_host(on_host, _forms(*leaves, call=call), leaves)
     return ranking.knn(call.search, call.k, *call.tree.unflatten(leaves))

@@ -115,7 +115,7 @@ class Launch:
     def knn(self, queries: Array, corpus: Array, k: int, shape: Shape, into: Into = ()) -> tuple[Array, Array]:
         """The results have this shape, and an axis for the neighbours."""
         search = self.search
-        refusals.check_neighbours(search, self.query_count, k)
+        refusals.check_neighbours(search, self.query_count, k, into=into)
         if not self.query_count:
             return np.empty((*shape, k), self.dtype), np.empty((*shape, k), np.int64)
         method, team_size, prepared = self._start(corpus, k)
