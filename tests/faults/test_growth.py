@@ -36,6 +36,7 @@ class MallocCounts(ctypes.Structure):
 
 def in_use():
     """Python's small objects, and the bytes from `malloc`, where arrays, tensors and kernels get theirs."""
+    getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()  # they fill slowly with attributes' names
     gc.collect()
     counts = ctypes.CFUNCTYPE(MallocCounts)(("mallinfo2", ctypes.CDLL(None)))()
     return np.array([sys.getallocatedblocks(), counts.mapped + counts.in_use])
@@ -59,8 +60,9 @@ def changing():
     return ((6 + i % 11, 3 + i % 13, 1.7 + i * 1e-6) for i in itertools.count())
 
 
+# Changing calls first fill the caches of plans, some of which only one kind of call uses.
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="asks glibc's allocator")
-@pytest.mark.parametrize(("arguments", "warming"), [(fixed, 600), (changing, 4 * REMEMBERED_CALLS)])
+@pytest.mark.parametrize(("arguments", "warming"), [(fixed, 600), (changing, (len(CALLS) + 1) * REMEMBERED_CALLS)])
 def test_memory_stays_level(arguments, warming):
     """One object, or one least allocation, lost by one kind of call would be 1000 objects or 32,000 bytes."""
     objects, byte_count = growth(arguments(), warming, 6000)
