@@ -1,7 +1,6 @@
 """Sends a small search of dense arrays straight to the CPU engine, as the general route costs more than the kernel."""
 
 import math
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from nearfar.engines.choice import chosen
@@ -9,7 +8,7 @@ from nearfar.engines.cpu.search import Launch, by_address
 from nearfar.engines.job import Array, Shape
 from nearfar.engines.screens import screens
 from nearfar.engines.search import TooManyMatches
-from nearfar.frameworks.caching import REMEMBERED_CALLS, is_compiling
+from nearfar.frameworks.caching import is_compiling, remembered
 from nearfar.frameworks.dispatch import Framework, framework_of
 from nearfar.frameworks.replay import REPLAYERS, Replayer
 from nearfar.metrics.catalogue import Measure
@@ -37,7 +36,7 @@ class Shortcut(NamedTuple):
             raise too_many_matches(error.count, limits) from None
 
 
-@lru_cache(REMEMBERED_CALLS)
+@remembered
 def _launch(framework: Framework, measure: Measure, shapes: Any, dtypes: Any, on: bool) -> tuple[Launch, Shape] | None:
     plan = plan_search(framework, measure, shapes, dtypes, "float64", on)
     if not plan.is_direct or max(math.prod(plan.queries), math.prod(plan.corpus)) > _MOST_COORDINATES:

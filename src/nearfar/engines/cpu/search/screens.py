@@ -277,13 +277,13 @@ class ByteTiles(_Bytes):
                 ~(score_bound(each, factors, row) < threshold) & is_real
                 for each, row in zip(estimates, of_rows, strict=True)
             ]
-            for row, each in enumerate(estimates):
-                (estimated + row * lanes).store(each)
+            for place, each in enumerate(estimates):
+                (estimated + place * lanes).store(each)
             for row, lane in true_lanes_of(passing):
                 with when(top + row < bottom):
                     scores = self.scores(
                         estimated[row * lanes + lane],
-                        Factors(*(place[query + lane] for place in self.factors)),
-                        Factors(*(place[top + row] for place in self.row_factors)),
+                        Factors(*(part[query + lane] for part in self.factors)),
+                        Factors(*(part[top + row] for part in self.row_factors)),
                     )
                     candidates.add(query + lane, top + row, *scores)
