@@ -1,4 +1,4 @@
-"""Memory does not grow with the number of calls. Run as a script, this makes 100,000 of each kind."""
+"""Memory does not grow with the number of calls. Run as a script, this makes over 100,000 of each kind."""
 
 import ctypes
 import gc
@@ -28,6 +28,8 @@ CALLS = [
     backward(nf.paired),
     backward(nf.cdist),
 ]
+# In this many changing calls, each cache of plans is filled afresh a whole number of times.
+PERIOD = len(CALLS) * REMEMBERED_CALLS
 
 
 class MallocCounts(ctypes.Structure):
@@ -60,16 +62,15 @@ def changing():
     return ((6 + i % 11, 3 + i % 13, 1.7 + i * 1e-6) for i in itertools.count())
 
 
-# Changing calls first fill the caches of plans, some of which only one kind of call uses.
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="asks glibc's allocator")
-@pytest.mark.parametrize(("arguments", "warming"), [(fixed, 600), (changing, (len(CALLS) + 1) * REMEMBERED_CALLS)])
+@pytest.mark.parametrize(("arguments", "warming"), [(fixed, 600), (changing, 2 * PERIOD)])
 def test_memory_stays_level(arguments, warming):
     """One object, or one least allocation, lost by one kind of call would be 1000 objects or 32,000 bytes."""
-    objects, byte_count = growth(arguments(), warming, 6000)
+    objects, byte_count = growth(arguments(), warming, PERIOD)
     assert objects < 500
     assert byte_count < 30_000
 
 
 if __name__ == "__main__":
     for arguments in (fixed, changing):
-        print(arguments.__name__, "objects and bytes gained:", growth(arguments(), 20_000, 100_000))
+        print(arguments.__name__, "objects and bytes gained:", growth(arguments(), 3 * PERIOD, 17 * PERIOD))
