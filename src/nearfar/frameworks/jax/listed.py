@@ -19,6 +19,7 @@ from nearfar.engines.search import Search
 from nearfar.frameworks import listing
 from nearfar.frameworks.batching import merged
 from nearfar.frameworks.jax import private
+from nearfar.frameworks.jax import host
 from nearfar.frameworks.jax.derivatives import Call, Operands, bind, is_any, needed, result_forms
 from nearfar.frameworks.jax.jobs import OfJob, mapped_lengths, with_inputs
 from nearfar.frameworks.jax.loops import Sum, Tile, over_tiles, tile_shape
@@ -71,8 +72,13 @@ class OfPairs:
             return tile.put(whole, (0, 1), self._on_tile(call, operands, tile)[0][0])
 
         def added(tile: Tile, sums: list[Sum]) -> list[Sum]:
-            terms, indices = self._on_tile(call, operands, tile)
-            return [*map(added_to_rows, sums, needed(indices, call.needs), terms)]
+            def add(place: int, whole: Sum, terms: Array) -> Sum:
+                if operands.fixed[place] is None:  # each row of x in turn
+                    return whole.plus_in(tile, (0,), terms[:, 0])
+                return added_to_rows(whole, indices[place], terms, host.is_tuned(call.engine, has_host))
+
+            found, indices = self._on_tile(call, operands, tile)
+            return [*map(add, needed((0, 1), call.needs), sums, found)]
 
         if not call.needs:
             return [over_tiles(self.shape, shape, laid, jnp.zeros(self.shape, self.search.working_type))]

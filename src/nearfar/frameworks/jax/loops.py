@@ -81,5 +81,12 @@ class Sum(NamedTuple):
         error = (self.rounded - (total - taken)) + (terms - taken)
         return Sum(total, self.error + jnp.where(jnp.isfinite(error), error, 0.0))
 
+    def plus_in(self, tile: Tile, labels: Labels, terms: Array) -> "Sum":
+        part = Sum(*(tile.cut(one, labels) for one in self)).plus(terms)
+        error = tile.put(self.error, labels, part.error)
+        # An error is never NaN. Unless this update waits for that one, XLA copies the whole sum for every tile.
+        rounded = jnp.where(jnp.isnan(tile.cut(error, labels)), jnp.nan, part.rounded)
+        return Sum(tile.put(self.rounded, labels, rounded), error)
+
     def total(self) -> Array:
         return self.rounded + self.error

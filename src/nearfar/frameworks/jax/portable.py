@@ -98,11 +98,8 @@ def _tiled(job: Job, call: Call, operands: Operands, forms: Sequence[Any]) -> Se
         return [*map(tile.put, wholes, (grid.out, kept), results(tile))]
 
     def added(tile: Tile, sums: list[Sum]) -> list[Sum]:
-        def add(whole: Sum, labels: Labels, terms: Array) -> Sum:
-            part = Sum(*(tile.cut(one, labels) for one in whole)).plus(terms)
-            return Sum(*map(tile.put, whole, (labels, labels), part))
-
-        return [*map(add, sums, needed(grid.inputs, call.needs), results(tile))]
+        each = zip(sums, needed(grid.inputs, call.needs), results(tile), strict=True)
+        return [whole.plus_in(tile, labels, terms) for whole, labels, terms in each]
 
     if not call.needs:
         return list(over_tiles(grid.lengths, shape, laid, [jnp.zeros(one.shape, one.dtype) for one in forms]))

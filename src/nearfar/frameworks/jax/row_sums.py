@@ -4,18 +4,30 @@ XLA's own scatter adds with atomics on a GPU, and one term after another on a CP
 are sorted by row and added in pairs, pairs of pairs and so on, and each row is then written once.
 """
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from nearfar.engines.job import Array
+from nearfar.frameworks.jax import host
 from nearfar.frameworks.jax.loops import Sum
 
 
-def added_to_rows(sums: Sum, rows: Array, terms: Array) -> Sum:
+def _sorted_on_host(_: object, rows: Array) -> tuple[Array, Array]:
+    """A tenth of the time of XLA's sort on a CPU."""
+    return np.divmod(np.sort(rows.astype(np.int64) * len(rows) + np.arange(len(rows))), len(rows))
+
+
+def added_to_rows(sums: Sum, rows: Array, terms: Array, is_on_host: bool) -> Sum:
     """`rows` has the shape of `terms` without its last axis. What is added to row -1 is dropped."""
     count, d = sums.rounded.shape
     places = jnp.arange(rows.size)
-    rows, order = lax.sort((jnp.where(rows >= 0, rows, count).reshape(-1), places), num_keys=1)
+    rows = jnp.where(rows >= 0, rows, count).reshape(-1)
+    if is_on_host:
+        rows, order = host.on_host(_sorted_on_host, [jax.ShapeDtypeStruct(rows.shape, rows.dtype)] * 2, [rows])
+    else:
+        rows, order = lax.sort((rows, places), num_keys=1)
 
     def has_partner(distance: Array) -> Array:
         return (places >= distance) & (rows.take(places - distance, mode="clip") == rows) & (rows < count)
