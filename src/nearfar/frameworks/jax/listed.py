@@ -18,8 +18,7 @@ from nearfar.engines.portable import jax_arrays
 from nearfar.engines.search import Search
 from nearfar.frameworks import listing
 from nearfar.frameworks.batching import merged
-from nearfar.frameworks.jax import private
-from nearfar.frameworks.jax import host
+from nearfar.frameworks.jax import host, private
 from nearfar.frameworks.jax.derivatives import Call, Operands, bind, is_any, needed, result_forms
 from nearfar.frameworks.jax.jobs import OfJob, mapped_lengths, with_inputs
 from nearfar.frameworks.jax.loops import Sum, Tile, over_tiles, tile_shape
