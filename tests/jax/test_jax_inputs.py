@@ -53,6 +53,16 @@ def test_result_types():
         assert result_type(single, single, dtype=float) == result_type(single, jnp.ones(2, "int32")) == np.float64
 
 
+def test_a_program_that_forbids_implicit_promotion():
+    def total(x, n):
+        each = jax.vmap(lambda x, n: nf.knn(x, metric="sqeuclidean", k=1, query_lengths=n).values[0, 0])(x, n)
+        return each.sum() + nf.pdist(x, "sqeuclidean", w=[1, 2]).sum() + nf.chamfer(x, x, x_lengths=n).sum()
+
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"), nf.engine("portable"):
+        assert jit(total)(np.float32([[[0, 0], [3, 4]]]), np.array([2])) == 25 + 41
+        jit(grad(total)).lower(np.zeros((1, 2, 2), "float32"), np.array([2]))
+
+
 def test_integers_beside_a_differentiated_array(backend):
     whole = jnp.array([10, 200], "uint8")
     assert nf.paired(whole, jnp.array([13, 196], "uint8")) == 5

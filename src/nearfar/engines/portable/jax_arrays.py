@@ -1,7 +1,8 @@
 """`Arrays` for JAX."""
 
 import math
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import jax
@@ -26,9 +27,15 @@ permute = jnp.transpose
 broadcast = jnp.broadcast_to
 concatenate = jnp.concatenate
 detach = lax.stop_gradient
-quiet = nullcontext
 take = partial(jnp.take, axis=-1, mode="clip")
 sum = partial(jnp.sum, keepdims=True)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """JAX warns of no value, but its user may have forbidden implicit promotion."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
 
 
 def full(like: Array, shape: Shape, fill: float) -> Array:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nearfar.engines.job import Array, Job, Needs
+from nearfar.engines.job import Array, Job, Needs, Shape
 from nearfar.engines.portable import jax_arrays
 from nearfar.engines.search import Search
 from nearfar.frameworks import numpy
@@ -51,8 +51,9 @@ def promoted(x: Array, y: Array) -> tuple[Array, Array]:
     if x.weak_type == y.weak_type:
         return x, y
     weak, strong = (x, y) if x.weak_type else (y, x)
-    if weak.dtype.itemsize == 8 and not is_complex(weak) and jnp.result_type(weak, strong).itemsize < 8:
-        weak = weak.astype(np.float32)
+    with jax_arrays.quiet():
+        if weak.dtype.itemsize == 8 and not is_complex(weak) and jnp.result_type(weak, strong).itemsize < 8:
+            weak = weak.astype(np.float32)
     return (weak, y) if x.weak_type else (x, weak)
 
 
@@ -104,6 +105,13 @@ def backward(
 
 def scalar(value: Any, type_name: str, like: Array) -> Array:
     return jnp.asarray(value, type_name) if isinstance(value, jax.Array) else np.asarray(value, type_name)
+
+
+def reshaped(x: Array, shape: Shape) -> Array:
+    """JAX's own eager reshape copies."""
+    if not is_concrete(x) or [one.platform for one in x.devices()] != ["cpu"]:
+        return x.reshape(shape)
+    return jax.device_put(np.asarray(x).reshape(shape), *(x.devices() if x.committed else ()), may_alias=True)
 
 
 def take(x: Array, rows: Array) -> Array:

@@ -10,6 +10,7 @@ from jax.extend.core import Primitive, concrete_or_error
 from jax.interpreters import ad, batching, mlir
 
 from nearfar.engines.job import Array
+from nearfar.engines.portable.jax_arrays import quiet
 
 Forms = Sequence[jax.ShapeDtypeStruct]
 
@@ -65,6 +66,7 @@ def _abstract(forms: Callable[..., Forms], *operands: Any, **params: Any) -> lis
     ]
 
 
+@quiet()
 def _lowered(compute: Callable[..., Any], is_cpu: bool, context: Any, *operands: Any, **params: Any) -> Any:
     # A callback is no part of a program that is saved.
     has_host = is_cpu and not context.module_context.lowering_parameters.for_export
@@ -72,6 +74,7 @@ def _lowered(compute: Callable[..., Any], is_cpu: bool, context: Any, *operands:
     return mlir.lower_fun(partial(compute, has_host, **params))(context.replace(avals_in=plain), *operands)
 
 
+@quiet()
 def _batched(rule: Callable[..., Any], operands: Sequence[Array], axes: Sequence[Any], **params: Any) -> Any:
     each = list(zip(operands, axes, strict=True))
     size = next(one.shape[axis] for one, axis in each if axis is not None)

@@ -10,6 +10,7 @@ from jax import lax
 
 from nearfar.engines.choice import chosen
 from nearfar.engines.job import Array, Job, Needs
+from nearfar.engines.portable.jax_arrays import quiet
 from nearfar.engines.screens import screens
 from nearfar.frameworks.caching import REMEMBERED_CALLS
 from nearfar.frameworks.jax.derivatives import Call, Operands, placed
@@ -25,6 +26,7 @@ def engine() -> str | None:
 
 @lru_cache(REMEMBERED_CALLS)
 def _compiled(function: Callable[..., Any], constants: tuple[Any, ...], *modes: Any) -> Callable[..., Any]:
+    @quiet()
     def nearfar(*arrays: Array) -> Any:
         return function(*(one() if type(one) is weakref.ref else one for one in constants), *arrays)
 
@@ -53,6 +55,7 @@ def gradients(job: Job, engine: str | None, needs: Needs, x: Array, y: Array, re
 
 
 def _sealed(function: Callable[..., Array], constants: tuple[Any, ...], *arrays: Array) -> Array:
+    @quiet()
     def compute(*arrays: Array) -> Array:
         return function(*constants, *arrays)
 
