@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from numpy import ndarray
 
 from nearfar.engines import choice
-from nearfar.engines.job import Array, Job, Needs
+from nearfar.engines.job import Array, Job, Needs, Shape
 from nearfar.engines.search import Search
 from nearfar.frameworks import numpy
 from nearfar.frameworks.caching import is_compiling as is_compiling
@@ -69,6 +69,9 @@ class Framework(Protocol):
 
     def scalar(self, value: Any, type_name: str, like: Array) -> Array:
         """A float, or a 0-d array, as a 0-d array on the device of `like`, without waiting for that device."""
+
+    def reshaped(self, x: Array, shape: Shape) -> Array:
+        """A view if there can be one."""
 
     def permute(self, x: Array, order: tuple[int, ...]) -> Array: ...
 

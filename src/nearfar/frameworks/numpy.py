@@ -11,7 +11,7 @@ import numpy as np
 from nearfar.engines.choice import chosen
 from nearfar.engines.cpu import all_pairs, logsumexp, paired
 from nearfar.engines.cpu import search as cpu_search
-from nearfar.engines.job import Array, Job, Needs, Pattern
+from nearfar.engines.job import Array, Job, Needs, Pattern, Shape
 from nearfar.engines.portable import numpy_arrays
 from nearfar.engines.search import Search
 from nearfar.frameworks.adoption import adopt as adopt
@@ -126,6 +126,10 @@ def astype(x: Array, type_name: str) -> Array:
 
 def scalar(value: Any, type_name: str, like: Array) -> Array:
     return np.asarray(value, type_name)
+
+
+def reshaped(x: Array, shape: Shape) -> Array:
+    return x.reshape(shape)
 
 
 def permute(x: Array, order: tuple[int, ...]) -> Array:

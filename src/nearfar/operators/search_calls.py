@@ -74,7 +74,7 @@ class SearchCall:
         plan = plan_search(framework, measure, shapes, dtypes, framework.widest_float(queries), screens.are_on)
         self.framework, self.plan = framework, plan
         self.queries = plan.arranged(framework, queries, plan.queries)
-        self.corpus = self.queries if corpus is None else corpus.reshape(plan.corpus)
+        self.corpus = self.queries if corpus is None else framework.reshaped(corpus, plan.corpus)
         # For each query, in the engine's order, the row of the engine's results that is its own.
         self.places: Array = None
         if query_lengths is not None:

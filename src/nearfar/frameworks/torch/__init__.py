@@ -15,7 +15,7 @@ import torch
 from torch.masked import MaskedTensor
 
 from nearfar.engines.choice import chosen
-from nearfar.engines.job import Array, Job, Needs
+from nearfar.engines.job import Array, Job, Needs, Shape
 from nearfar.engines.portable import torch_arrays
 from nearfar.frameworks.replay import REPLAYERS, noted
 from nearfar.frameworks.torch import eager, replayer
@@ -106,6 +106,10 @@ def scalar(value: Any, type_name: str, like: Array) -> Array:
         return torch.full((), value, dtype=dtype, device=like.device)
     # As in PyTorch's own arithmetic, one on the CPU goes with tensors on any device.
     return value.to(like.device, dtype, non_blocking=like.is_cuda) if value.is_cpu else astype(value, type_name)
+
+
+def reshaped(x: Array, shape: Shape) -> Array:
+    return x.reshape(shape)
 
 
 def permute(x: Array, order: tuple[int, ...]) -> Array:
