@@ -17,7 +17,8 @@ def may_look(framework: Framework, x: Array) -> bool:
 
 def is_finite(framework: Framework, x: Array) -> bool:
     """For an array that `may_look` allows."""
-    return bool(np.isfinite(framework.known_values(framework.arrays.detach(x))).all())
+    values = framework.known_values(framework.arrays.detach(x))
+    return values is not None and bool(np.isfinite(values).all())
 
 
 def quick_or_safe(framework: Framework, quick: Callable[[], Array], safe: Callable[[], Array], *inputs: Array) -> Array:
