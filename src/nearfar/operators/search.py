@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from nearfar.engines.job import Array
-from nearfar.frameworks.dispatch import Framework, adopt, framework_of, led_by
+from nearfar.frameworks.dispatch import Framework, adopt, framework_of, is_compiling, led_by
 from nearfar.metrics.catalogue import PLAIN, Measure
 from nearfar.operators.dask import graphs, holds_dask
 from nearfar.operators.measures import named_measure
@@ -69,7 +69,7 @@ def _call(
     if params:
         given = given._replace(queries=led_by(given.queries, "queries", *params.values()))
     is_unread = is_streamed(given.queries, measure), is_streamed(given.corpus, measure)
-    if progress or any(is_unread):
+    if (progress or any(is_unread)) and not is_compiling():
         arrays = *given, *params.values()
         if all(framework_of(one).is_concrete(one) for one in arrays):
             framework, sides = _adopted(given, is_unread)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from nearfar.engines import refusals
 from nearfar.engines.job import Array, Shape
-from nearfar.frameworks.dispatch import Framework, framework_of
+from nearfar.frameworks.dispatch import Framework, framework_of, is_compiling
 from nearfar.frameworks.searching import Preparations
 from nearfar.metrics.catalogue import Measure
 from nearfar.operators.prepared_rows import preparer
@@ -46,6 +46,8 @@ class Sides(NamedTuple):
 
 def is_streamed(rows: Any, measure: Measure) -> bool:
     """Whether these rows may be too many for one block, and may lie in a file or would be copied to prepare them."""
+    if is_compiling():
+        return False
     framework = framework_of(rows)
     is_prepared = measure.preparation and framework.is_concrete(rows) and refusals.is_on_host(rows)
     if not (is_prepared or framework.may_be_mapped(rows)) or rows.ndim < 2:

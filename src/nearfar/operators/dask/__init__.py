@@ -6,9 +6,10 @@ from typing import Any
 
 
 def holds_dask(x: Any, y: Any = None) -> bool:
-    if "dask.array" not in sys.modules:
+    # Asked first, since `torch.compile` would guard on what `sys.modules` holds.
+    if not (hasattr(x, "__dask_graph__") or hasattr(y, "__dask_graph__")):
         return False
-    kind = getattr(sys.modules["dask.array"], "Array", ())  # another thread may be importing it
+    kind = getattr(sys.modules.get("dask.array"), "Array", ())
     return isinstance(x, kind) or isinstance(y, kind)
 
 
