@@ -277,15 +277,11 @@ def launch_slopes(side: Side, tile: Tile, length: int, partials: Buffer, marks: 
     # The compiler must not spread a thread's upstream gradients over a vector, so it is told nothing of them.
     batch, row, column = side.grad.strides
     grad_strides = side.grad.strides._replace(batch=tuple(map(int, batch)), row=int(row), column=int(column))
-    strides = pairs.x.strides, pairs.y.strides
-    if 1 < tile.vector < VECTOR_BYTES // item_bytes(pairs.job.working_type):
-        # Nor must it know that a coordinate's items are adjacent, where it cannot load them at once.
-        strides = strides[0]._replace(column=int(strides[0].column)), strides[1]._replace(column=int(strides[1].column))
     pairs.program.launch(
         direct_slopes,
         max(ceil_div(m, length), 1) * pairs.items * ceil_div(n, tile.rows) * ceil_div(d, tile.depth),
         (pairs.x.buffer, pairs.y.buffer, *side.norms, side.grad.buffer, side.saved, marks, partials),
-        *(*strides, grad_strides, pairs.items, length),
+        *(pairs.x.strides, pairs.y.strides, grad_strides, pairs.items, length),
         *(pairs.sizes._replace(n=int(n), m=int(m)), pairs.job.params, pairs.formula(), tile, side.form),
         warps=tile.down * tile.deep * tile.team // 32,
         registers=REGISTERS,

@@ -67,7 +67,7 @@ class _Call:
             share = HEAVY_SHARE if metric.is_heavy else PLAIN_SHARE if is_plain else SCALED_SHARE
             halvings = (d > _SHORT_ROW) + (self.pairs.job.working_type == "float64")
             rows, columns = max(share[0] >> halvings + is_backward, 1), max(share[1] >> halvings, 2)
-            walk = Walk(1, 0, 0, max(d // metric.width, 1), d)
+            walk = Walk(1, 0, 0, max(d // metric.width, 1), d, is_chained=True)
         else:
             (rows, columns), walk = BLOCK_SHARE[:: -1 if is_backward else 1], None
         tile = Tile(rows, columns, False, exponentials.SUM_STEPS, walk)

@@ -40,6 +40,7 @@ class Walk:
     unroll: int = 1
     length: int = 0  # of a row that is short enough to unroll whole
     reads_ahead: bool = False  # whether a step loads for the next
+    is_chained: bool = False  # whether an unrolled sum rounds as a loop would, in every kernel
     in_order: bool = False  # whether the lanes are added in one order whatever their layout, as an angle's always are
 
 
@@ -221,6 +222,9 @@ def sweep(
     sizes: Blocks = ()
     if TOTALS:
         totals = [tl.zeros_like(term) for term in METRIC.terms(x_blank, y_blank, scales, params)]
+    if WALK.is_chained:
+        # From a zero that it can see, the compiler would add two products, and might fuse either with the sum.
+        totals = [total + (params.shift - params.shift) for total in totals]
     if SIZES:
         sizes = [tl.full(size.shape, METRIC.no_size, size.dtype) for size in METRIC.sizes(x_blank, y_blank, params)]
     if TOTALS and WALK.chunk > 0:
