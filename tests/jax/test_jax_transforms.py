@@ -164,6 +164,12 @@ def test_range_and_identities(backend):
         assert (square == square.T).all()
 
 
+def test_a_gap_whose_reciprocal_is_subnormal():
+    with nf.engine("portable"):
+        found = nf.cdist(jnp.array([[3e38, 1.0], [1.0, 2e38]]), np.zeros((3, 2), "float32"), p=43)
+    np.testing.assert_allclose(found, [[3e38] * 3, [2e38] * 3], rtol=1e-5)
+
+
 def test_nan_outranks_the_largest_gap(backend):
     x = np.ones((2, 5000), "float32")
     x[0, 77] = np.nan

@@ -19,7 +19,6 @@ sign = jnp.sign
 exp = jnp.exp
 log = jnp.log
 round = jnp.round
-divide = jnp.divide
 maximum = jnp.maximum
 minimum = jnp.minimum
 where = jnp.where
@@ -53,6 +52,11 @@ def abs(value: Array) -> Array:
 
 
 abs.defjvps(lambda tangent, _, value: tangent * sign(value))
+
+
+def divide(numerator: Array, denominator: Array) -> Array:
+    """XLA would multiply by the reciprocal of a denominator that it can see is broadcast, which rounds or vanishes."""
+    return numerator / where(numerator != numerator, numerator, denominator)
 
 
 def sqrt(value: Array) -> Array:
