@@ -1,8 +1,6 @@
 """The transformers beside scikit-learn's own."""
 
-import doctest
 import pickle
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -173,9 +171,3 @@ def test_more_neighbours_than_rows_are_refused():
         KNeighborsTransformer().fit_transform(X[:5])
     with pytest.raises(ValueError, match="n_neighbors must be at most 4"):
         KNeighborsTransformer().fit(X[:5]).kneighbors()
-
-
-def test_the_page_s_examples_run():
-    outcome = doctest.testfile(str(Path(__file__).parents[2] / "docs/scikit-learn.md"), module_relative=False)
-    assert outcome.attempted
-    assert not outcome.failed

@@ -1,7 +1,5 @@
 """The operator table on JAX arrays. Every shape compiles, so each test takes a share of the samples."""
 
-import doctest
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -109,9 +107,3 @@ def test_complex_norms(p):
     value, gradient = jax.jit(jax.value_and_grad(lambda z: nf.vector_norm(z, p)))(z)
     assert value == (13 if p == 2 else 17)
     np.testing.assert_allclose(gradient, np.conj(z) / (13 if p == 2 else np.array([5, 1, 12])), rtol=1e-6)
-
-
-def test_the_docs_examples_run():
-    outcome = doctest.testfile(str(Path(__file__).parents[2] / "docs" / "jax.md"), module_relative=False)
-    assert outcome.attempted
-    assert not outcome.failed

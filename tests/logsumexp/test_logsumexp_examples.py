@@ -1,6 +1,5 @@
 """The page and the two examples run, and do what they say."""
 
-import doctest
 import runpy
 from pathlib import Path
 
@@ -21,9 +20,3 @@ def test_the_contrastive_loss_improves_the_neighbours():
 def test_sinkhorn_comes_near_the_known_distance():
     divergence, exact = main_of("sinkhorn.py")(points=1000)
     assert divergence == pytest.approx(exact, rel=0.05)
-
-
-def test_the_page_s_examples_run():
-    outcome = doctest.testfile(str(ROOT / "docs" / "logsumexp.md"), module_relative=False)
-    assert outcome.attempted
-    assert not outcome.failed

@@ -114,3 +114,17 @@ def test_rows_that_are_prepared_in_blocks_keep_their_bits(name):
 
 def test_weighted_braycurtis_of_subnormal_rows():
     assert nf.paired([5e-324, 0], [0, 0], "braycurtis", w=[0.1, 1]) == 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_jensenshannon_of_proportional_rows_is_zero(backend, dtype):
+    counts = np.random.default_rng(0).integers(0, 1000, (5, 37))
+    x, y = (backend.array(one, dtype) for one in (counts, counts * np.array([[3], [7], [1001], [0.75], [4097]])))
+    assert not backend.call(OPERATORS["paired"], x, y, metric="jensenshannon").any()
+
+
+@pytest.mark.parametrize(
+    "keywords", [{"w": [0.01, 0]}, {"metric": "seuclidean", "V": [100, 1e300]}, {"metric": "cityblock", "w": [0.1, 0]}]
+)
+def test_a_small_weight_brings_back_a_gap_that_overflows(keywords):
+    assert nf.paired([1.5e308, 1e308], [-1.5e308, -1e308], **keywords) == pytest.approx(3e307, 1e-14)

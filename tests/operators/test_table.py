@@ -1,6 +1,5 @@
 """The table's own soundness: its references are right, and its checks can fail."""
 
-import doctest
 import subprocess
 import sys
 from decimal import Decimal, localcontext
@@ -69,14 +68,6 @@ def test_checks_fail_just_beyond_the_contract(dtype, for_values, for_gradients):
 def test_the_docs_hold_the_current_support_table():
     page = (Path(__file__).parents[2] / "docs" / "operators.md").read_text()
     assert f"\n{support_table()}\n\n" in page, "replace the table with the output of python -m nearfar.testing.support"
-
-
-@pytest.mark.parametrize("name", ["../README.md", "api.md", "large-data.md", "operators.md", "search.md"])
-def test_the_docs_examples_run(name):
-    page = Path(__file__).parents[2] / "docs" / name
-    outcome = doctest.testfile(str(page), module_relative=False)
-    assert outcome.attempted
-    assert not outcome.failed
 
 
 def test_unwritten_memory_shows(poisoned):

@@ -54,7 +54,8 @@ _STRETCHED = {
 }
 _GAP_WEIGHTINGS = {
     **dict.fromkeys(_STRETCHED, Weighting(weighted.STRETCHES, lambda metric: _STRETCHED[metric.name])),
-    **dict.fromkeys(("unequal_count", "cityblock"), weighted.IN_A_SUM),
+    "unequal_count": weighted.IN_A_SUM,
+    "cityblock": weighted.IN_CITYBLOCK,
     **dict.fromkeys(("p_below_one", "p_0.5"), weighted.UNDER_A_ROOT),
     "chebyshev": weighted.AS_A_MASK,
 }

@@ -78,12 +78,21 @@ def _shares(ops: RowOps, rows: Value) -> Value:
     is_usable = (largest > 0.0) & (largest < INFINITY) & (ops.greatest(-fixed) <= 0.0)
     scaled = ops.where(is_usable, rows, 1.0) / ops.binade(largest)
     smooth, fixed = scaled / ops.total(scaled), ops.detach(scaled)
-    inverse = 1.0 / ops.total(fixed)
-    # Products of halves are exact, so it does not matter whether a compiler fuses them.
-    top, inverse_top = (leading_bits(ops, one, bits // 2) for one in (fixed, inverse))
-    bottom, inverse_bottom = fixed - top, inverse - inverse_top
+
+    def halves(values: Value) -> Values:
+        """Their products are exact, so it does not matter whether a compiler fuses them."""
+        top = leading_bits(ops, values, bits // 2)
+        return top, values - top
+
+    # A correctly rounded ratio and its remainder are the same for all multiples of a row.
+    peak = ops.greatest(fixed)
+    ratio = ops.divide(fixed, peak)
+    (top, bottom), (peak_top, peak_bottom) = halves(ratio), halves(peak)
+    remainder = fixed - top * peak_top - top * peak_bottom - bottom * peak_top - bottom * peak_bottom
+    inverse = 1.0 / ops.total(ratio)
+    inverse_top, inverse_bottom = halves(inverse)
     high, low = sum_and_error(top * inverse_top, top * inverse_bottom + bottom * inverse_top)
-    low = low + bottom * inverse_bottom
+    low = low + bottom * inverse_bottom + ops.divide(remainder, peak) * inverse
     # On this grid the shares sum exactly, which shows what the rounding of `inverse` has cost.
     coarse = ops.round(high * 2.0 ** (bits - 2)) * 2.0 ** (2 - bits)
     low = low - high * ((ops.total(coarse) - 1.0) + ops.total((high - coarse) + low))

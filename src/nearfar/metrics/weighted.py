@@ -94,6 +94,13 @@ def _beside(ops: RowOps, weights: Value) -> Preparer:
     return lambda rows: ops.side_by_side(rows, weights)
 
 
+def _stretching(ops: RowOps, stretches: Value) -> Preparer:
+    """A stretch below 1 can bring back a gap that overflows, so its coordinate is halved first."""
+    factors = ops.where(stretches < 1.0, ops.constant(stretches, 0.5, 0.5), 1.0)
+    beside, halving = _beside(ops, stretches / factors), ops.cast(factors, ops.working_type)
+    return lambda rows: beside(rows * halving)
+
+
 def relative(ops: RowOps, weights: Value) -> Value:
     """Weights of which only the ratios matter, brought near 1."""
     return weights / ops.binade(ops.greatest(ops.detach(weights)))
@@ -126,13 +133,14 @@ class Weighting(NamedTuple):
 
 _AS_GIVEN = Preparation(lambda ops, w, params: _beside(ops, w), WEIGHTS)
 IN_A_SUM = Weighting(_AS_GIVEN, partial(_with_weighted_terms, weight_slope=slope_of_one_total))
+IN_CITYBLOCK = IN_A_SUM._replace(preparation=Preparation(lambda ops, w, params: _stretching(ops, w), WEIGHTS))
 UNDER_A_ROOT = Weighting(_AS_GIVEN, partial(_with_weighted_terms, weight_slope=slope_under_a_root))
 IN_A_RATIO = Weighting(Preparation(lambda ops, w, params: _beside(ops, relative(ops, w)), WEIGHTS), _of_a_ratio)
 # Above p = 1 a weight stretches the gap, which is what the scales keep in range.
-STRETCHES = Preparation(lambda ops, w, params: _beside(ops, ops.power(w, 1 / params.p)), WEIGHTS)
+STRETCHES = Preparation(lambda ops, w, params: _stretching(ops, ops.power(w, 1 / params.p)), WEIGHTS)
 # The limit of those stretches as p grows: a coordinate counts in full, or not at all.
 AS_A_MASK = Weighting(Preparation(_masking, WEIGHTS))
 STANDARDISED = Preparation(
-    lambda ops, variances, params: _beside(ops, 1.0 / ops.sqrt(variances)),
+    lambda ops, variances, params: _stretching(ops, 1.0 / ops.sqrt(variances)),
     Parameter("V", is_positive=True, estimate=_variances),
 )
