@@ -1,5 +1,5 @@
 PYTHON ?= python3
-# Or benchmarks.search, benchmarks.drop_ins, benchmarks.scikit_learn or benchmarks.waiting.
+# Or any other module of benchmarks/, such as benchmarks.search or benchmarks.sweep.
 BENCH ?= benchmarks
 
 # One environment for the demo, which needs no PyTorch, and one for everything else.

@@ -1,6 +1,5 @@
 """The operator table on JAX arrays. Every shape compiles, so each test takes a share of the samples."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np

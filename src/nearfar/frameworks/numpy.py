@@ -1,7 +1,6 @@
 """NumPy arrays, and whatever converts to them."""
 
 import importlib
-import sys
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, cast
@@ -16,7 +15,7 @@ from nearfar.engines.portable import numpy_arrays
 from nearfar.engines.search import Search
 from nearfar.frameworks.adoption import adopt as adopt
 from nearfar.frameworks.adoption import is_readable
-from nearfar.frameworks.caching import is_compiling
+from nearfar.frameworks.caching import is_compiling, uncompiled
 from nearfar.frameworks.replay import REPLAYERS, Replay, noted
 from nearfar.frameworks.searching import Preparations, check_length_type
 
@@ -73,7 +72,7 @@ def pattern_module(engine: str | None, pattern: str) -> Pattern:
 
 def run(job: Job, *inputs: Array | None) -> Array:
     if is_compiling():  # it takes up NumPy code too, and would go on to read the engine
-        return sys.modules["torch"].compiler.disable(run)(job, *inputs)
+        return uncompiled(run)(job, *inputs)
     pattern: Any = pattern_module(chosen.name, job.pattern)
     return noted(job, inputs, pattern.forward(job, *inputs, False)[0])
 
@@ -188,7 +187,7 @@ def prepare(search: Search, corpus: Array, preparations: Preparations) -> None:
 
 def _search(name: str, search: Search, queries: Array, corpus: Array, kept: Preparations | None, *rest: Any) -> Any:
     if is_compiling():  # it takes up NumPy code too, and would go on to read the engine
-        return sys.modules["torch"].compiler.disable(_search)(name, search, queries, corpus, kept, *rest)
+        return uncompiled(_search)(name, search, queries, corpus, kept, *rest)
     searcher = _searcher()
     if len(queries) != len(corpus):
         queries = np.broadcast_to(queries, (len(corpus), *queries.shape[1:]))
