@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+import tracemalloc
 
 import dask
 import dask.array as da
@@ -311,3 +312,12 @@ def test_a_task_reads_its_blocks_where_they_lie(monkeypatch):
 def test_importing_nearfar_imports_neither_dask_nor_tqdm():
     code = "import sys, nearfar; assert not {'dask', 'distributed', 'tqdm'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_part_of_a_file_is_not_read_to_make_a_graph(tmp_path):
+    corpus = np.memmap(tmp_path / "rows", np.float32, "w+", shape=(40_000, 64))[:, :50]
+    tracemalloc.start()
+    nf.knn(da.zeros((2, 50), dtype=np.float32), corpus, k=1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < corpus.nbytes / 2

@@ -24,8 +24,8 @@ def leaves(*arrays):
         ({"metric": "seuclidean", "VI": np.eye(3)}, TypeError, "takes only V, got the parameter VI"),
         ({"w": [1, 2]}, ValueError, r"w must have shape \(3,\) for 3 features, got \(2,\)"),
         ({"w": 2.0}, ValueError, r"w must have shape \(3,\) for 3 features, got \(\)"),
-        ({"w": [1, -2, 1]}, ValueError, r"w must be finite and at least 0, got -2.0 at \[1\]"),
-        ({"w": [1, 1, np.nan]}, ValueError, r"w must be finite and at least 0, got nan at \[2\]"),
+        ({"w": [1, -2, 1]}, ValueError, r"w must be at least 0 and finite in float64, got -2.0 at \[1\]"),
+        ({"w": [1, 1, np.nan]}, ValueError, r"w must be at least 0 and finite in float64, got nan at \[2\]"),
         ({"w": [1, 1j, 1]}, TypeError, "w must hold real numbers"),
         ({"w": torch.ones(3)}, TypeError, "w must be a list, a NumPy array or.*got an array of PyTorch"),
         ({"metric": "seuclidean", "V": [1, 0, 1]}, ValueError, r"V must be above 0, got 0.0 at \[1\]"),
@@ -60,7 +60,7 @@ def test_refusals(keywords, error, message):
         (lambda: nf.pdist(X * [1, np.nan, 1], "mahalanobis"), ValueError, "rows that hold NaN"),
         (lambda: nf.pdist(*leaves(X), "mahalanobis"), TypeError, "neither traced nor differentiated"),
         (lambda: nf.pdist(torch.tensor(X), "mahalanobis", VI=leaves(np.eye(3))[0]), TypeError, "nor differentiated"),
-        (lambda: nf.pdist(torch.tensor(X), w=-torch.ones(3)), ValueError, "w must be finite and at least 0"),
+        (lambda: nf.pdist(torch.tensor(X), w=-torch.ones(3)), ValueError, "w must be at least 0 and finite in float64"),
         (lambda: nf.cdist(X, Y[:, :2], w=[1, 1, 1]), ValueError, r"number of features.*\(5, 3\) and \(4, 2\)"),
     ],
 )
@@ -81,6 +81,33 @@ def test_any_form_of_weights_gives_the_same_result():
 def test_a_negative_weight_that_cannot_be_read_gives_nan():
     for name in ("cityblock", "chebyshev", "euclidean", "cosine", "hamming"):
         assert nf.pdist(torch.tensor(X), name, w=leaves([1.0, -1.0, 1.0])[0]).isnan().all()
+
+
+def test_a_weight_beyond_the_working_type_is_refused_or_gives_nan():
+    with pytest.raises(ValueError, match=r"finite in float32, got 1e\+40"):
+        nf.pdist(X.astype("float32"), "cityblock", w=[1e40, 1, 1])
+    assert nf.pdist(torch.tensor(X), "chebyshev", w=leaves([np.inf, 1, 1])[0]).isnan().all()
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cityblock", "cosine", "correlation", "canberra", "braycurtis"])
+def test_padding_spoils_no_gradient_of_the_weights(metric):
+    gradients = []
+    for corpus in (Y[:2], np.vstack([Y[:2], [[np.nan, 0, 0], [1, np.inf, 1]]])):
+        (w,) = leaves([2.0, 0.5, 1.0])
+        with nf.engine("portable"):
+            nf.knn(torch.tensor(X), torch.tensor(corpus), metric, k=2, w=w, corpus_lengths=2).values.sum().backward()
+        gradients.append(w.grad)
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("name", ["weighted_cosine", "mahalanobis"])
+def test_an_index_made_in_inference_mode_is_differentiable_later(name):
+    keywords, (queries,) = FITTED_METRICS[name].keywords_for(3), leaves(Y)
+    with nf.engine("portable"):
+        with torch.inference_mode():
+            index = nf.Index(torch.tensor(X), **keywords)
+        searches = index.knn(queries, k=2), nf.knn(queries, torch.tensor(X), k=2, **keywords)
+    torch.testing.assert_close(*(torch.autograd.grad(found.values.sum(), queries) for found in searches))
 
 
 def test_an_index_owns_its_parameter_and_serves_wider_queries():

@@ -128,3 +128,18 @@ def test_jensenshannon_of_proportional_rows_is_zero(backend, dtype):
 )
 def test_a_small_weight_brings_back_a_gap_that_overflows(keywords):
     assert nf.paired([1.5e308, 1e308], [-1.5e308, -1e308], **keywords) == pytest.approx(3e307, 1e-14)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_mahalanobis_takes_the_pseudo_inverse_for_constant_columns(seed):
+    x = np.random.default_rng(seed).standard_normal((40, 10))
+    x[:, [3, 6]] = 0, 2.0**40
+    inverse = np.linalg.pinv(np.cov(x.T))
+    np.testing.assert_allclose(
+        nf.pdist(x, "mahalanobis", VI=inverse), distance.pdist(x, "mahalanobis", VI=inverse), 1e-12
+    )
+
+
+def test_a_large_column_that_mahalanobis_ignores_hides_no_other():
+    x = np.array([[0.25, 1.7e18], [0.375, 3e30]], np.float32)
+    assert nf.pdist(x, "mahalanobis", VI=np.diag([1, 0])) == 0.125

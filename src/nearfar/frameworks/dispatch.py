@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any, Protocol
 
@@ -85,6 +85,9 @@ class Framework(Protocol):
 
     def adopt_lengths(self, value: Any, name: str, rows: Array) -> Array:
         """Counts of `rows` as int64 on their device, checked wherever that needs no wait for a device."""
+
+    def lasting(self) -> AbstractContextManager[Any]:
+        """A block whose arrays any later call may use, whatever mode the framework is in now."""
 
     def owned(self, corpus: Array) -> Array:
         """A C-contiguous copy that carries no gradient."""

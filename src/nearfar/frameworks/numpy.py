@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, cast
 
@@ -154,6 +155,9 @@ def adopt_lengths(value: Any, name: str, rows: Array) -> Array:
         if len(wrong := lengths[(lengths < 0) | (lengths > most)]):
             raise ValueError(f"{name} must lie between 0 and the {most} rows that there are, got {wrong[0]}")
     return lengths.astype(np.int64, order="C")
+
+
+lasting = nullcontext
 
 
 def owned(corpus: Array) -> Array:

@@ -11,7 +11,7 @@ def _near_one(ops: RowOps, rows: Value, weights: Value | None) -> Value:
     """Each row times a power of two, so that the coordinates that count can be summed and weighted in range."""
     rows = ops.for_folding(rows)
     if weights is not None:
-        rows = ops.where(weights > 0.0, rows, rows * 0.0)
+        rows = ops.where(weights > 0.0, rows, 0.0)
     return rows / ops.binade(ops.greatest(ops.abs(ops.detach(rows))))
 
 
@@ -34,14 +34,24 @@ def _centred(ops: RowOps, rows: Value, weights: Value | None = None) -> Value:
     return rest - mean(rest)
 
 
+def _sparing_the_weights(ops: RowOps, prepare: Preparer) -> Preparer:
+    """A row with NaN or infinity becomes NaN without meeting the weights, whose gradient it would spoil even unused."""
+
+    def prepared(rows: Value) -> Value:
+        is_finite = ops.greatest(ops.abs(ops.detach(rows))) < math.inf
+        return ops.where(is_finite, prepare(ops.where(is_finite, rows, 0.0)), rows + math.nan)
+
+    return prepared
+
+
 def _weighted_correlation(ops: RowOps, weights: Value, params: Params) -> Preparer:
     weights = ops.cast(relative(ops, weights), ops.working_type)
-    return lambda rows: _centred(ops, rows, weights) * ops.sqrt(weights)
+    return _sparing_the_weights(ops, lambda rows: _centred(ops, rows, weights) * ops.sqrt(weights))
 
 
 def _weighted_cosine(ops: RowOps, weights: Value, params: Params) -> Preparer:
     roots = ops.cast(ops.sqrt(relative(ops, weights)), ops.working_type)
-    return lambda rows: _near_one(ops, rows, roots) * roots
+    return _sparing_the_weights(ops, lambda rows: _near_one(ops, rows, roots) * roots)
 
 
 CORRELATION = Preparation(lambda ops, _, params: lambda rows: _centred(ops, rows))

@@ -6,6 +6,7 @@ and each coordinate keeps its remainder as a second item.
 """
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -47,21 +48,26 @@ def _slopes(x: Value, y: Value, weights: Values, scales: Values, params: Params)
 MAHALANOBIS = replace(_OF_FINE_GAPS, name="mahalanobis", slopes=_slopes, width=2)
 
 
-def _equilibrated(matrix: Any) -> tuple[Any, Any]:
-    """Powers of two that take the coordinates' units out of a symmetric matrix, and the matrix without them."""
-    units = np.ldexp(1.0, np.frexp(np.sqrt(np.abs(matrix.diagonal())))[1])
-    return units, matrix / units / units[:, None]
+def _near(sizes: Any) -> Any:
+    """Powers of two, and 1 for 0."""
+    return np.ldexp(1.0, np.frexp(sizes)[1])
+
+
+def _units(matrix: Any) -> Any:
+    """What takes the coordinates' units out of a symmetric matrix."""
+    return _near(np.sqrt(np.abs(matrix.diagonal())))
 
 
 def _factor(matrix: Any) -> Any:
-    """L^T. Cholesky's is the more accurate, but a singular matrix has none."""
-    try:
+    """L^T. Cholesky's is the most accurate, but a singular matrix has none."""
+    with suppress(np.linalg.LinAlgError):
         return np.linalg.cholesky(matrix).T
-    except np.linalg.LinAlgError:
-        eigenvalues, vectors = np.linalg.eigh(matrix)
-    if eigenvalues[0] < -_NEGLIGIBLE_EIGENVALUE * eigenvalues[-1]:
-        raise ValueError("VI must be positive semi-definite, got a matrix with a negative eigenvalue")
-    return (vectors * np.sqrt(np.maximum(eigenvalues, 0.0))).T
+    # Where a diagonal entry is mere rounding, as in a pseudo-inverse, only the matrix as given is nearly semi-definite.
+    for units in (_units(matrix), 1.0):
+        eigenvalues, vectors = np.linalg.eigh((matrix / units).T / units)
+        if eigenvalues[0] >= -_NEGLIGIBLE_EIGENVALUE * eigenvalues[-1]:
+            return (vectors * np.sqrt(np.maximum(eigenvalues, 0.0))).T * units * matrix.any(0)
+    raise ValueError("VI must be positive semi-definite, got a matrix with a negative eigenvalue")
 
 
 def _slices(ops: RowOps, values: Value, bits: int, count: int) -> list[Value]:
@@ -75,11 +81,13 @@ def _slices(ops: RowOps, values: Value, bits: int, count: int) -> list[Value]:
 
 
 def _whitening(ops: RowOps, inverse_covariance: Any, params: Params) -> Preparer:
-    host_units, matrix = _equilibrated(inverse_covariance / 2 + inverse_covariance.T / 2)
-    units, factor = ops.adopted(host_units), ops.adopted(_factor(matrix))
+    whole = _factor(inverse_covariance / 2 + inverse_covariance.T / 2)
+    # Each coordinate is first scaled by how much it counts, so that a large one which does not hides no other.
+    sizes = np.abs(whole).max(0, initial=0.0)
+    units, factor = ops.adopted(_near(sizes) * (sizes > 0)), ops.adopted(whole / _near(sizes))
     working_bits, widest_bits = SIGNIFICAND_BITS[ops.working_type], SIGNIFICAND_BITS[ops.widest_type]
     # A level sums d products of each of its pairs of slices, which together are at most 8 full ones.
-    bits = max((widest_bits - math.ceil(math.log2(8 * max(len(matrix), 1)))) // 2, 1)
+    bits = max((widest_bits - math.ceil(math.log2(8 * max(len(whole), 1)))) // 2, 1)
     count = -(-2 * working_bits // bits)
     factor_slices = _slices(ops, factor, bits, count)
     levels = [ops.joined(factor_slices[level::-1]) for level in range(count)]
@@ -108,7 +116,9 @@ def _inverse_covariance(ops: RowOps, rows: Any) -> Any:
     if not np.isfinite(rows).all():
         raise ValueError("VI cannot be estimated from rows that hold NaN or infinity: pass VI")
     columns = deviations(ops, rows)
-    units, covariance = _equilibrated(columns @ columns.T / (count - 1))
+    covariance = columns @ columns.T / (count - 1)
+    units = _units(covariance)
+    covariance = covariance / units / units[:, None]
     if d and (count <= d or np.linalg.cond(covariance) > _LARGEST_CONDITION):
         raise ValueError(f"VI cannot be estimated, as these {count} rows of {d} have a singular covariance: pass VI")
     return np.linalg.inv(covariance) / units / units[:, None]

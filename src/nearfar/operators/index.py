@@ -54,7 +54,8 @@ class Index:
         key = framework.NAME, working_type
         if key in self._prepared:
             return self._prepared[key]
-        prepare = preparer(framework, self._measure, self._params, corpus, working_type)
+        with framework.lasting():
+            prepare = preparer(framework, self._measure, self._params, corpus, working_type)
         rows = framework.owned(prepare(corpus))
         if not self._prepared or framework.is_concrete(rows):  # what a later trace makes must not outlive it
             self._prepared[key] = prepare, rows

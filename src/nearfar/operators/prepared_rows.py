@@ -16,6 +16,8 @@ from nearfar.operators.plans import aligned, broadcast, check_sets
 from nearfar.operators.result_types import input_type, resolve_types
 from nearfar.operators.row_ops import FrameworkRowOps
 
+_LARGEST = {name: float(np.finfo(name).max) for name in ("float32", "float64")}
+
 
 def _row_ops(framework: Framework, like: Array, working_type: str) -> RowOps:
     return cast(RowOps, FrameworkRowOps(framework, like, working_type))
@@ -29,13 +31,17 @@ def _known(value: Array, name: str) -> Array:
     return known
 
 
-def _check_values(parameter: Parameter, values: Array, name: str) -> None:
+def _is_weight(values: Array, working_type: str) -> Array:
+    return (values >= 0.0) & (values <= _LARGEST[working_type])
+
+
+def _check_values(parameter: Parameter, values: Array, name: str, working_type: str) -> None:
     if parameter.rank == 2:
         expected, is_right = "finite", np.isfinite(values)
     elif parameter.is_positive:
         expected, is_right = "above 0", values > 0
     else:
-        expected, is_right = "finite and at least 0", (values >= 0) & (values < np.inf)
+        expected, is_right = f"at least 0 and finite in {working_type}", _is_weight(values, working_type)
     if not is_right.all():
         place = np.argwhere(~is_right)[0]
         raise ValueError(f"{name} must be {expected}, got {values[tuple(place)]} at {place.tolist()}")
@@ -66,13 +72,13 @@ def _checked(parameter: Parameter, value: Any, name: str, framework: Framework, 
         raise ValueError(f"{name} must have shape {(d,) * parameter.rank} for {d} features, got {tuple(value.shape)}")
     if parameter.rank == 2:
         value = _known(value, name)
-        _check_values(parameter, value, name)
+        _check_values(parameter, value, name, ops.working_type)
         return value
     # Values that only a wait for a device or a compiler could show are not refused, but give NaN.
     if not is_compiling() and (known := owner.known_values(value, waits=False)) is not None:
-        _check_values(parameter, known, name)
+        _check_values(parameter, known, name, ops.working_type)
     value = ops.cast(value, ops.widest_type) if owner is framework else ops.adopted(value.astype(np.float64))
-    return ops.where(value > 0.0 if parameter.is_positive else value >= 0.0, value, np.nan)
+    return ops.where(value > 0.0 if parameter.is_positive else _is_weight(value, ops.working_type), value, np.nan)
 
 
 def _in_blocks(framework: Framework, prepare: Preparer, rows: Array) -> Array:

@@ -5,6 +5,7 @@ that a `search` has `listed`). Its engine is chosen when a program is lowered: t
 a callback (`host`), or else the portable engine in a loop (`portable`, `ranking`).
 """
 
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -130,6 +131,9 @@ def adopt_lengths(value: Any, name: str, rows: Array) -> Array:
     lengths = private.gathered(jnp.asarray(value))
     check_length_type(type_name(lengths.dtype), name)
     return lengths.astype(int)
+
+
+lasting = nullcontext
 
 
 def owned(corpus: Array) -> Array:

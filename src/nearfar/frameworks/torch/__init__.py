@@ -26,6 +26,7 @@ from nearfar.frameworks.torch.private import is_ordinary
 from nearfar.frameworks.torch.search import adopt_lengths as adopt_lengths
 from nearfar.frameworks.torch.search import is_concrete as is_concrete
 from nearfar.frameworks.torch.search import knn as knn
+from nearfar.frameworks.torch.search import lasting as lasting
 from nearfar.frameworks.torch.search import may_be_mapped as may_be_mapped
 from nearfar.frameworks.torch.search import owned as owned
 from nearfar.frameworks.torch.search import prepare as prepare

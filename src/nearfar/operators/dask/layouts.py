@@ -5,6 +5,7 @@ Axes are named by labels, as in `dask.array.blockwise`. An axis of length 1 broa
 
 import itertools
 import math
+import uuid
 from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -90,13 +91,21 @@ def bounded_chunks(
     return {label: _split(sizes, longest[label]) for label, sizes in chunks.items()}
 
 
+def _token(array: Array, chunks: Any) -> Any:
+    """Hashing a file would read it whole, so it gets a name of its own each time."""
+    owner = array
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    return uuid.uuid4().hex if isinstance(owner, np.memmap) else tokenize(array, chunks)
+
+
 def _in_blocks(side: Labelled, chunks: Chunks) -> Any:
     array = side.array
     own = tuple((1,) if size == 1 else chunks[label] for label, size in zip(side.labels, array.shape, strict=True))
     if isinstance(array, da.Array):
         return array.rechunk(own)
     # `from_array` would copy a memory-mapped file into memory.
-    name = f"array-{tokenize(array, own)}"
+    name = f"array-{_token(array, own)}"
     slices = [itertools.starmap(slice, itertools.pairwise(_ends(sizes))) for sizes in own]
     places = itertools.product([name], *(range(len(sizes)) for sizes in own))
     blocks = {key: array[(*part, ...)] for key, part in zip(places, itertools.product(*slices), strict=True)}

@@ -5,6 +5,7 @@ formula on just these pairs (`derivatives`), so they keep the engine's bits and 
 what was returned.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -34,10 +35,13 @@ def adopt_lengths(value: Any, name: str, rows: Array) -> Array:
     return value.to(rows.device, torch.int64, non_blocking=rows.is_cuda)
 
 
+def lasting() -> AbstractContextManager[Any]:
+    """No backward pass can read a tensor that was made in inference mode."""
+    return nullcontext() if is_dynamo_compiling() else torch.inference_mode(False)
+
+
 def owned(corpus: Array) -> Array:
-    if is_dynamo_compiling():
-        return corpus.detach().clone(memory_format=torch.contiguous_format)
-    with torch.inference_mode(False):  # or no later backward pass could read the copy
+    with lasting():
         return corpus.detach().clone(memory_format=torch.contiguous_format)
 
 
