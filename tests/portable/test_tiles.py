@@ -60,6 +60,6 @@ def test_smallest_gap_across_tiles(monkeypatch):
 
 @pytest.mark.parametrize("n", [2, 3, 1000, 46_342, 3_000_001])
 def test_condensed_order_for_many_rows(n):
-    rows, columns = np.divmod(triangles._places_above_diagonal(numpy_arrays, None, 2, n), n)
+    rows, columns = np.divmod(triangles.places_above_diagonal(numpy_arrays, None, 2, n), n)
     np.testing.assert_array_equal(rows, np.repeat([0, 1], [n - 1, n - 2]))
     np.testing.assert_array_equal(columns, np.concatenate([np.arange(1, n), np.arange(2, n)]))
