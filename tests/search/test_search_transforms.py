@@ -142,6 +142,7 @@ def test_radius_names_why_it_cannot_be_mapped():
         func.vmap(lambda x: nf.radius(x, r=1))(points(2, 6, 2))
 
 
+@pytest.mark.filterwarnings("error:.*autograd kernel was not registered")
 def test_a_traced_graph_can_be_differentiated_later():
     graph = make_fx(lambda x, y: nf.knn(x, y, k=2).values)(torch.zeros(6, 2).double(), torch.zeros(7, 2).double())
     inputs = points(6, 2), points(7, 2)

@@ -199,7 +199,8 @@ def _extension(
 def _extended_product(framework: Framework, x: Array, y: Array, parts: list[tuple[Job, Array, Array]]) -> Array:
     """As one dot product, which stays in range where its parts do not."""
     (job, head, short), *tails = parts
-    xp, long = framework.xp, max((reshaped(one, matrix_shape(one.shape)) for one in (x, y)), key=lambda one: one.shape)
+    x, y = reshaped(x, matrix_shape(x.shape)), reshaped(y, matrix_shape(y.shape))
+    xp, long = framework.xp, y if x.shape[1] < y.shape[1] else x
     short = framework.astype(short, job.working_type)
     if tails:
         extended = xp.concat((short, xp.broadcast_to(tails[0][2], tails[0][1].shape)), axis=1)

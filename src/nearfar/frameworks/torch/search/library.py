@@ -95,6 +95,8 @@ def _implement(name: str, limit_count: int) -> None:
         return run(name, search, engine, queries, corpus, (query_lengths, corpus_lengths), kept, *rest[:limit_count])
 
     LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
+    # Its results are constants, even in a traced graph that has lost the `detach` before it.
+    LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
 
 
 def _fake_knn(queries: Array, corpus: Array, query_lengths: Array, corpus_lengths: Array, k: int, *fields: Any) -> Any:
