@@ -1,8 +1,7 @@
 """For operators that combine several kernels' results, any of which may overflow although the answer fits."""
 
+import math
 from collections.abc import Callable
-
-import numpy as np
 
 from nearfar.engines.choice import chosen
 from nearfar.engines.job import Array
@@ -17,8 +16,8 @@ def may_look(framework: Framework, x: Array) -> bool:
 
 def is_finite(framework: Framework, x: Array) -> bool:
     """For an array that `may_look` allows."""
-    values = framework.known_values(framework.arrays.detach(x))
-    return values is not None and bool(np.isfinite(values).all())
+    sizes = abs(framework.arrays.detach(x))
+    return 0 in x.shape or math.isfinite(sizes.max())
 
 
 def quick_or_safe(framework: Framework, quick: Callable[[], Array], safe: Callable[[], Array], *inputs: Array) -> Array:

@@ -123,10 +123,10 @@ class _Order:
         return top, least(top + self.step, self.rows)
 
 
-def _go_through(candidates: Candidates, step: int, screen: Screen | None, plain: Any, screens: Register) -> None:
-    """Stops early if the screen has misjudged."""
+def _go_through(candidates: Candidates, step: int, screen: Screen | None, plain: Any, screens: Register) -> Any:
+    """Stops early if the screen has misjudged. Returns whether it was given up in the first quarter of the rows."""
     task, order = candidates.task, _Order(candidates.task.rows, step)
-    rows_done, is_screening = Variable(0), Variable(screens)
+    rows_done, is_screening, is_useless = Variable(0), Variable(screens), Variable(task.rows < 0)
     candidates.clear()
     for _ in repeat_while(lambda: order.has_more() & candidates.selection.is_open() & ~candidates.has_misjudged.value):
         rows, gives_up = order.take(), Variable(task.rows < 0)
@@ -141,19 +141,23 @@ def _go_through(candidates: Candidates, step: int, screen: Screen | None, plain:
                 plain.sift(candidates, rows)
         candidates.settle(gives_up.value | ~order.has_more())
         is_screening.value &= ~gives_up.value
+        is_useless.value |= gives_up.value & (4 * rows_done.value < task.rows)
+    return is_useless.value
 
 
 def _scan(context: Context, step: int, screen_kind: Any, plain_kind: Any) -> None:
     # After one misjudgement a thread's guesses allow for the worst, and after a second it does not screen.
+    # Nor does it once the screen has proved useless, since its other tasks' rows are much the same.
     misjudgements = Variable(0)
     for task in context.tasks():
         selection, plain = selection_for(context, task), plain_kind(context, task)
         screen: Screen | None = screen_kind and screen_kind(context, task, lambda: misjudgements.value > 0)
         candidates, is_done = Candidates(selection, screen.threshold if screen else None), Variable(task.rows < 0)
         for _ in repeat_while(lambda is_done=is_done: ~is_done.value):  # type: ignore[misc]
-            _go_through(candidates, step, screen, plain, (context.work.screens != 0) & (misjudgements.value < 2))
+            screens = (context.work.screens != 0) & (misjudgements.value < 2)
+            is_useless = _go_through(candidates, step, screen, plain, screens)
             is_done.value = ~candidates.has_misjudged.value
-            misjudgements.value += where(is_done.value, 0, 1)
+            misjudgements.value += where(is_useless, 2, where(is_done.value, 0, 1))
         selection.close()
 
 
